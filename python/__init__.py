@@ -1,0 +1,1 @@
+"""A serving runtime for Qwen3 on Ascend NPUs."""

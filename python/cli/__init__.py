@@ -1,0 +1,1 @@
+"""The pypto-serve command."""

@@ -1,0 +1,1 @@
+"""Options, requests, scheduling and page accounting: integers only."""

@@ -1,0 +1,1 @@
+"""The OpenAI-style HTTP server and its client for the worker process."""

@@ -1,0 +1,1 @@
+"""The serving worker: executors, devices and the sampler."""

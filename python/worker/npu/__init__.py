@@ -1,0 +1,1 @@
+"""The NPU executor and the two devices that run PyPTO programs."""
