@@ -1,0 +1,69 @@
+"""The table of engine options. The flags, their checks and docs/options.md all come from it."""
+
+import os
+from dataclasses import MISSING, dataclass
+from typing import Literal
+
+from pypto_serving.core.errors import ConfigError
+from pypto_serving.core.options import check_options, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """How to load and run one model. None leaves the choice to the engine."""
+
+    model: str = option(MISSING, "A Hugging Face model folder or hub id.", metavar="FOLDER_OR_ID")
+    load_format: Literal["safetensors", "dummy"] = option(
+        "safetensors", "`dummy` makes seeded random weights, so no weight file is needed."
+    )
+    num_layers_override: int | None = option(None, "Run only the first N layers.", at_least=1)
+    max_model_len: int | None = option(
+        None, "Most tokens in one request, prompt and output. Default: the model's limit, or what fits.", at_least=2
+    )
+
+    backend: Literal["auto", "npu", "cpu"] = option(
+        "auto", "`auto` takes the NPU if --platform is given or the host has Ascend devices, and otherwise the CPU."
+    )
+    platform: Literal["a2a3", "a2a3sim"] | None = option(
+        None, "What runs the NPU backend: a card (`a2a3`, the default) or PyPTO's interpreter (`a2a3sim`)."
+    )
+    device: int = option(0, "Which card to use.", at_least=0)
+    kernels: Literal["auto", "torch"] = option("auto", "`torch` runs the plain decoder in place of the kernels.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "Type of weights and KV cache. `auto` is bfloat16 on the NPU and float32 on the CPU."
+    )
+
+    npu_memory_utilization: float = option(
+        0.9, "Share of the device's memory for weights, activations and KV pages.", above=0, at_most=1
+    )
+    device_memory: float | None = option(
+        None,
+        "Host memory that counts as the device's on cpu and a2a3sim. Default: 4 GiB plus 1.25 times the weights.",
+        metavar="GIB",
+        above=0,
+        at_most=1 << 20,
+    )
+    num_kv_pages: int | None = option(None, "Allocate this many KV pages, whatever the budget.", at_least=1)
+    block_size: int | None = option(
+        None, "Tokens in a KV page. Default: 128 on the NPU, 16 on the CPU.", at_least=1, at_most=4096
+    )
+
+    max_num_batched_tokens: int | None = option(
+        None, "Most tokens in one step. Default: 2048 on a card, 512 on the CPU, 256 on a2a3sim.", at_least=1
+    )
+    max_num_seqs: int | None = option(
+        None, "Most requests running at once. Default: 128 on a card, 64 on the CPU, 8 on a2a3sim.", at_least=1
+    )
+    long_prefill_token_threshold: int = option(
+        0, "Most prompt tokens that one request may take from a step; 0 leaves only the step's limit.", at_least=0
+    )
+    steps_in_flight: int = option(2, "2 plans each step while the one before it runs.", at_least=1, at_most=2)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, os.PathLike):
+            object.__setattr__(self, "model", os.fspath(self.model))
+        check_options(self)
+        if self.backend == "cpu" and self.platform:
+            raise ConfigError(f"--platform {self.platform} belongs to the NPU backend; drop it or --backend cpu.")
+        if self.platform == "a2a3sim" and self.kernels == "torch":
+            raise ConfigError("a2a3sim runs only the PyPTO kernels; for the plain decoder use --backend cpu.")

@@ -1,0 +1,22 @@
+"""The errors a user can meet. Each message names the cause and, where there is one, the remedy."""
+
+
+class ConfigError(ValueError):
+    """An option has a value that cannot work."""
+
+
+class StartupError(RuntimeError):
+    """The model could not be made ready to serve."""
+
+
+class InvalidRequestError(ValueError):
+    """A request was refused before any work was done on it."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(RuntimeError):
+    """The engine failed, or has stopped, with a request unfinished."""

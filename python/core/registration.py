@@ -1,0 +1,133 @@
+"""Start-up: load, compile, profile, and only then size the KV cache."""
+
+import logging
+from array import array
+from dataclasses import dataclass
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.executor import Executor, StepLimits
+from pypto_serving.core.memory_budget import MemoryBudget, format_bytes
+from pypto_serving.core.page_pool import pages_for
+from pypto_serving.core.plan import Chunk, StepPlan
+from pypto_serving.core.request import NewRequest, Request
+from pypto_serving.core.sampling import SamplingParams
+
+log = logging.getLogger(__name__)
+
+_MORE_MEMORY = "raise --npu-memory-utilization (on cpu and a2a3sim, --device-memory)"
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What start-up settled on."""
+
+    executor: str
+    vocab_size: int
+    max_model_len: int
+    limits: StepLimits
+    num_kv_pages: int
+    page_bytes: int
+    memory: MemoryBudget
+
+
+def register_model(config: EngineConfig, executor: Executor) -> Registration:
+    """Make the executor ready to serve. On any failure it is closed, and so holds nothing."""
+    try:
+        return _register(config, executor)
+    except BaseException:
+        executor.close()
+        raise
+
+
+def _register(config: EngineConfig, executor: Executor) -> Registration:
+    facts, limits = executor.facts, executor.limits
+    length = config.max_model_len or facts.max_positions
+    if length > facts.max_positions:
+        raise StartupError(
+            f"--max-model-len {length} is past the model's limit of {facts.max_positions} tokens. "
+            "Lower it, or extend the model with YaRN (rope_scaling in config.json)."
+        )
+    _check_weights_fit(config, executor)
+    log.info("Loading %s of weights for %s", format_bytes(facts.weight_bytes), executor.description)
+    executor.load_weights()
+    executor.compile()
+    try:
+        usage = executor.profile(*warm_up_plans(limits, length))
+    except MemoryError as error:
+        raise StartupError(
+            f"The warm-up ran out of memory ({error}). Lower --max-num-batched-tokens or --max-num-seqs."
+        ) from error
+    budget = MemoryBudget.after_warm_up(usage, config.npu_memory_utilization, facts.weight_bytes)
+    log.info("Memory: %s", budget.explain())
+
+    num_pages = _allocate_pages(config, executor, budget)
+    capacity = num_pages * limits.block_size
+    log.info("KV cache: %d pages of %s, for %d tokens", num_pages, format_bytes(facts.page_bytes), capacity)
+    if capacity < length:
+        log.warning("The model allows %d tokens a request, but only %d fit: using that as the limit", length, capacity)
+    return Registration(
+        executor.description, facts.vocab_size, min(length, capacity), limits, num_pages, facts.page_bytes, budget
+    )
+
+
+def _check_weights_fit(config: EngineConfig, executor: Executor) -> None:
+    """Refuse before a long load, which on a host would end with the process killed and no message."""
+    usage, weights = executor.read_memory(), executor.facts.weight_bytes
+    if weights > usage.free:
+        raise StartupError(
+            f"The weights need {format_bytes(weights)}, but only {format_bytes(usage.free)} is free. "
+            "Free some memory, or use a smaller model or a 16-bit --dtype."
+        )
+    if config.num_kv_pages is None and weights > usage.total * config.npu_memory_utilization:
+        raise StartupError(
+            f"The weights need {format_bytes(weights)}, more than {format_bytes(usage.total)} total x "
+            f"{config.npu_memory_utilization} utilization. Use a smaller model, or {_MORE_MEMORY}."
+        )
+
+
+def _allocate_pages(config: EngineConfig, executor: Executor, budget: MemoryBudget) -> int:
+    facts, block_size = executor.facts, executor.limits.block_size
+    shortest = config.max_model_len or 2
+    floor = pages_for(shortest, block_size)
+    count = min(config.num_kv_pages or budget.kv_bytes // facts.page_bytes, facts.max_pages)
+    need = f"One request of {shortest} tokens needs {floor} KV pages of {format_bytes(facts.page_bytes)}"
+    if count < floor:
+        shorter = f"Lower --max-model-len to {count * block_size}" if count else "Lower --max-num-batched-tokens"
+        if config.num_kv_pages:
+            raise StartupError(f"{need}, but --num-kv-pages gives {count}. {shorter}, or raise --num-kv-pages.")
+        remedy = "free some of the device's memory" if budget.limited_by_free else _MORE_MEMORY
+        raise StartupError(f"{need}, but {count} fit: {budget.explain()}. {shorter}, or {remedy}.")
+    while True:
+        try:
+            executor.allocate_pages(count)
+            return count
+        except MemoryError as error:
+            if count == floor:
+                raise StartupError(
+                    f"{need}, and the device refused them ({error}). "
+                    "Lower --max-model-len, or free some of the device's memory."
+                ) from error
+            refused, count = count, max(count // 2, floor)
+            log.warning("The device refused %d KV pages; trying %d", refused, count)
+
+
+def warm_up_plans(limits: StepLimits, max_model_len: int) -> tuple[StepPlan, StepPlan]:
+    """The largest steps that the scheduler can send: the most requests, and the longest context."""
+    longest = max_model_len - 1  # a request's last token is sampled but never computed
+    num_tokens = min(limits.max_num_batched_tokens, limits.max_num_seqs * longest)
+    each, extra = divmod(num_tokens, limits.max_num_seqs)
+    widest = [(0, each + (index < extra)) for index in range(limits.max_num_seqs)]
+    chunk = min(num_tokens, longest)
+    return _dummy_plan(widest, limits), _dummy_plan([(longest - chunk, chunk)], limits)
+
+
+def _dummy_plan(spans: list[tuple[int, int]], limits: StepLimits) -> StepPlan:
+    hungriest = SamplingParams(temperature=1.0, top_p=0.999, seed=0)
+    plan = StepPlan()
+    for start, count in spans:
+        pages = array("i", [0]) * pages_for(start + count, limits.block_size)
+        plan.chunks.append(Chunk(start, [0] * count, pages, samples=True))
+        plan.sampled.append(Request(NewRequest(0, [0], hungriest), 2))
+        plan.num_tokens += count
+    return plan
