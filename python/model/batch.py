@@ -1,0 +1,66 @@
+"""One step's inputs as tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from pypto_serving.core.page_pool import pages_for
+from pypto_serving.core.plan import Chunk
+
+_ALIGNMENT = 128  # int32 values; each field starts on a 512-byte boundary, as a tensor of its own would
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Chunks packed end to end. Every tensor is int32, contiguous and on the device."""
+
+    token_ids: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]
+    slots: torch.Tensor  # [tokens]: the cache row for each token's K and V, page * block_size + offset
+    page_table: torch.Tensor  # [chunks, pages of the longest context], padded with 0
+    context_lens: torch.Tensor  # [chunks]: cached tokens once this step's are written
+    query_starts: torch.Tensor  # [chunks + 1]: chunk i owns tokens query_starts[i] to query_starts[i + 1]
+    sample_rows: torch.Tensor  # [samples]: the tokens whose logits are wanted; may be empty
+    host_context_lens: list[int]
+    host_query_starts: list[int]
+    block_size: int
+
+    @property
+    def decode_only(self) -> bool:
+        return self.host_query_starts[-1] == len(self.host_context_lens)
+
+
+def build_batch(
+    chunks: Sequence[Chunk], block_size: int, upload: Callable[[torch.Tensor], torch.Tensor] = lambda host: host
+) -> Batch:
+    """Pack everything into one buffer, so that a step costs one upload."""
+    context_lens = [chunk.end for chunk in chunks]
+    query_starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
+    table = np.zeros((len(chunks), pages_for(max(context_lens), block_size)), np.int32)
+    for row, chunk in zip(table, chunks, strict=True):
+        used = pages_for(chunk.end, block_size)
+        row[:used] = chunk.pages[:used]
+    owners = np.repeat(np.arange(len(chunks)), np.diff(query_starts))
+    positions = np.arange(query_starts[-1]) + np.subtract(context_lens, query_starts[1:])[owners]
+    fields = [
+        np.array([token_id for chunk in chunks for token_id in chunk.token_ids]),
+        positions,
+        table[owners, positions // block_size] * block_size + positions % block_size,
+        table,
+        np.array(context_lens),
+        np.array(query_starts),
+        np.array([end - 1 for chunk, end in zip(chunks, query_starts[1:], strict=True) if chunk.samples]),
+    ]
+    offsets = [0, *accumulate(-(-field.size // _ALIGNMENT) * _ALIGNMENT for field in fields)]
+    packed = np.zeros(offsets.pop(), np.int32)
+    for field, offset in zip(fields, offsets, strict=True):
+        packed[offset : offset + field.size] = field.ravel()
+    uploaded = upload(torch.from_numpy(packed))
+    views = (uploaded[at : at + field.size].view(field.shape) for field, at in zip(fields, offsets, strict=True))
+    token_ids, position_ids, slots, page_table, lens, starts, sample_rows = views
+    return Batch(
+        token_ids, position_ids, slots, page_table, lens, starts, sample_rows, context_lens, query_starts, block_size
+    )

@@ -1,0 +1,95 @@
+"""Sources of named tensors: a folder of safetensors files, or seeded noise."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.model_folder import read_json
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Checkpoint(Protocol):
+    def has_distinct_head(self) -> bool:
+        """Whether it stores an LM head that differs from the embedding."""
+
+    def read_into(self, name: str, destination: torch.Tensor) -> None: ...
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+        if single.exists():
+            with _open(single) as file:
+                self._files = dict.fromkeys(file.keys(), single)
+        elif index.exists():
+            self._files = _read_index(index)
+        else:
+            raise StartupError(f"{folder} has neither {single.name} nor {index.name}.")
+
+    def has_distinct_head(self) -> bool:
+        return HEAD in self._files and not torch.equal(self._map(HEAD), self._map(EMBEDDING))
+
+    def read_into(self, name: str, destination: torch.Tensor) -> None:
+        tensor = self._map(name)
+        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise StartupError(f"{self._files[name]}: {name} is {tensor.dtype}; quantised weights are not supported.")
+        if tensor.shape != destination.shape:
+            raise StartupError(
+                f"{self._files[name]}: {name} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(destination.shape)}."
+            )
+        destination.copy_(tensor)
+
+    def _map(self, name: str) -> torch.Tensor:
+        if name not in self._files:
+            raise StartupError(f"The weights in {self._folder} lack {name}, which config.json calls for.")
+        # Opened for each tensor: a mapping kept open would leave the whole file resident.
+        with _open(self._files[name]) as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+            return tensor
+
+
+class DummyCheckpoint:
+    """Weights that depend only on their names and shapes, so every executor gets the same model."""
+
+    def has_distinct_head(self) -> bool:
+        return False
+
+    def read_into(self, name: str, destination: torch.Tensor) -> None:
+        if destination.dim() == 1:
+            destination.fill_(1)
+            return
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        bound = (3 / destination.shape[1]) ** 0.5  # keeps the variance of a product's input
+        for rows in destination.split(1024):
+            rows.copy_(torch.empty(rows.shape).uniform_(-bound, bound, generator=generator).bfloat16())
+
+
+def _read_index(index: Path) -> dict[str, Path]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise StartupError(f"{index} has no weight_map from tensor names to file names.")
+    files = {tensor: index.parent / name for tensor, name in weight_map.items()}
+    for path in sorted(set(files.values())):  # so that a bad last shard is found before the first is loaded
+        if not path.is_file():
+            raise StartupError(f"{path} is missing, though {index.name} lists it.")
+        with _open(path):
+            pass
+    return files
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is damaged or cut off: {error}.") from error

@@ -1,0 +1,72 @@
+"""The decoder in plain torch, over the paged cache. It runs on any device and is the oracle for every kernel."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import embedding, linear, scaled_dot_product_attention, silu
+
+from pypto_serving.core.page_pool import pages_for
+from pypto_serving.model.batch import Batch
+from pypto_serving.model.shape import ModelShape
+from pypto_serving.model.weights import LayerWeights, ModelWeights
+
+
+@dataclass(frozen=True)
+class PlainDecoder:
+    shape: ModelShape
+    weights: ModelWeights
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+    def forward(self, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
+        """Write the batch's K and V to `cache` [layers, 2, slots, kv_width]; return float32 [samples, vocabulary].
+
+        It runs as many layers as `cache` has.
+        """
+        hidden = embedding(batch.token_ids, self.weights.embedding)
+        for weights, (k_cache, v_cache) in zip(self.weights.layers, cache, strict=False):
+            hidden = self.layer(hidden, weights, batch, k_cache, v_cache)
+        return self.logits(hidden.index_select(0, batch.sample_rows))
+
+    def layer(
+        self, hidden: torch.Tensor, weights: LayerWeights, batch: Batch, k_cache: torch.Tensor, v_cache: torch.Tensor
+    ) -> torch.Tensor:
+        shape = self.shape
+        heads = linear(self._norm(hidden, weights.input_norm), weights.qkv).view(len(hidden), -1, shape.head_dim)
+        q, k, v = torch.split(heads, [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
+        if weights.q_norm is not None and weights.k_norm is not None:
+            q, k = self._norm(q, weights.q_norm), self._norm(k, weights.k_norm)
+        cos, sin = (table.index_select(0, batch.positions)[:, None] for table in (self.cos, self.sin))
+        slots = batch.slots.long()
+        k_cache[slots] = _rotate(k, cos, sin).flatten(1)
+        v_cache[slots] = v.flatten(1)
+        hidden = hidden + linear(self._attend(_rotate(q, cos, sin), batch, k_cache, v_cache), weights.out)
+        gate, up = linear(self._norm(hidden, weights.post_norm), weights.gate_up).chunk(2, dim=-1)
+        return hidden + linear(silu(gate) * up, weights.down)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return linear(self._norm(hidden, self.weights.final_norm), self.weights.head).float()
+
+    def _norm(self, x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+        wide = x.float()
+        return gain * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.shape.norm_eps)).to(x.dtype)
+
+    def _attend(self, q: torch.Tensor, batch: Batch, k_cache: torch.Tensor, v_cache: torch.Tensor) -> torch.Tensor:
+        page_shape = (-1, batch.block_size, self.shape.num_kv_heads, self.shape.head_dim)
+        outputs = []
+        for index, length in enumerate(batch.host_context_lens):
+            rows = slice(*batch.host_query_starts[index : index + 2])
+            pages = batch.page_table[index, : pages_for(length, batch.block_size)]
+            keys, values = (
+                cache.view(page_shape).index_select(0, pages).flatten(0, 1)[:length] for cache in (k_cache, v_cache)
+            )
+            visible = torch.arange(length, device=q.device) <= batch.positions[rows, None]
+            queries, keys, values = (x.transpose(0, 1)[None] for x in (q[rows], keys, values))
+            attended = scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    low, high = x.float().chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)

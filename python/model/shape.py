@@ -1,0 +1,101 @@
+"""A decoder's dimensions, from config.json."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.model_folder import read_json
+from pypto_serving.model.rope import Rope
+
+# Where a config leaves a key out, transformers' class for that model type supplies these.
+_FAMILY_DEFAULTS: dict[str, dict[str, int]] = {
+    "qwen3": {"head_dim": 128, "num_key_value_heads": 32, "max_position_embeddings": 32768},
+    "llama": {"max_position_embeddings": 2048},
+}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    num_layers: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    qk_norm: bool
+    tied_head: bool
+    norm_eps: float
+    rope: Rope
+
+    @property
+    def q_width(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    @property
+    def num_parameters(self) -> int:
+        matrices = self.hidden_size * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_size)
+        norms = 2 * self.hidden_size + (2 * self.head_dim if self.qk_norm else 0)
+        tables = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
+        return self.num_layers * (matrices + norms) + tables + self.hidden_size
+
+
+def read_shape(folder: Path, num_layers_override: int | None = None) -> ModelShape:
+    path = folder / "config.json"
+    try:
+        shape = parse_shape(read_json(path))
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"{path}: {error}.") from error
+    if num_layers_override and num_layers_override > shape.num_layers:
+        raise StartupError(f"--num-layers-override is {num_layers_override}, but the model has {shape.num_layers}.")
+    return replace(shape, num_layers=num_layers_override or shape.num_layers)
+
+
+def parse_shape(config: dict[str, Any]) -> ModelShape:
+    config = {key: value for key, value in config.items() if value is not None}
+    _refuse_unsupported(config)
+    config = _FAMILY_DEFAULTS[config["model_type"]] | config
+
+    def size(key: str, default: int | None = None) -> int:
+        value = config.get(key, default)
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{key} is missing" if value is None else f"{key} must be a positive whole number")
+        return value
+
+    hidden_size, num_heads = size("hidden_size"), size("num_attention_heads")
+    num_kv_heads, head_dim = size("num_key_value_heads", num_heads), size("head_dim", hidden_size // num_heads)
+    if num_heads % num_kv_heads or head_dim % 2:
+        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even")
+    return ModelShape(
+        num_layers=size("num_hidden_layers"),
+        hidden_size=hidden_size,
+        mlp_size=size("intermediate_size"),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        vocab_size=size("vocab_size"),
+        qk_norm=config["model_type"] == "qwen3",
+        tied_head=bool(config.get("tie_word_embeddings", False)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        rope=Rope.from_config(config, size("max_position_embeddings")),
+    )
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    """Each of these would load, and then give wrong text."""
+    if config.get("num_experts") or config.get("num_local_experts"):
+        raise ValueError("mixture-of-experts models are not supported; use a dense one")
+    if config.get("model_type") not in _FAMILY_DEFAULTS:
+        raise ValueError(f"model_type {config.get('model_type')!r} is not supported; qwen3 and llama are")
+    if "quantization_config" in config:
+        raise ValueError("quantised checkpoints are not supported; use the bf16 one")
+    if config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"hidden_act {config['hidden_act']!r} is not supported; silu is")
+    for key in ("attention_bias", "mlp_bias", "use_sliding_window"):
+        if config.get(key):
+            raise ValueError(f"{key} is not supported")
