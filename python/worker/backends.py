@@ -1,0 +1,49 @@
+"""The one place that chooses an executor and its device."""
+
+from pathlib import Path
+
+import torch
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.executor import Executor
+from pypto_serving.core.memory_budget import GIB
+from pypto_serving.worker.host_device import HostDevice
+from pypto_serving.worker.model_source import ModelSource
+from pypto_serving.worker.torch_executor import TorchExecutor
+
+DEVICE_FOLDER = Path("/dev")
+
+
+def choose_platform(config: EngineConfig) -> str:
+    """One of cpu, a2a3 and a2a3sim."""
+    if config.platform:
+        return config.platform
+    # A host with cards but a broken CANN gets the NPU's error, and not a server that is silently slow.
+    has_cards = any(DEVICE_FOLDER.glob("davinci[0-9]*"))
+    return "a2a3" if config.backend == "npu" or (config.backend == "auto" and has_cards) else "cpu"
+
+
+def create_executor(config: EngineConfig, folder: Path) -> Executor:
+    platform = choose_platform(config)
+    source = ModelSource.open(config, folder)
+    default_dtype = "float32" if platform == "cpu" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, default_dtype if config.dtype == "auto" else config.dtype)
+    weight_bytes = source.shape.num_parameters * dtype.itemsize
+    host_bytes = int(config.device_memory * GIB if config.device_memory else 4 * GIB + 1.25 * weight_bytes)
+    if platform == "cpu":
+        return TorchExecutor(config, source, HostDevice(host_bytes), dtype)
+    if config.kernels != "torch" and dtype != torch.bfloat16:
+        raise StartupError(f"The PyPTO kernels are bfloat16 only; drop --dtype {config.dtype} or use --backend cpu.")
+    if platform == "a2a3" and config.device_memory:
+        raise StartupError("--device-memory is for cpu and a2a3sim; on a card use --npu-memory-utilization.")
+
+    # Imported here because the CPU path must never load PyPTO, whose licence covers only Ascend systems.
+    from pypto_serving.worker.npu.ascend import AscendDevice
+    from pypto_serving.worker.npu.executor import NpuExecutor
+    from pypto_serving.worker.npu.simulator import SimulatorDevice
+
+    if config.kernels == "torch":
+        return TorchExecutor(config, source, AscendDevice(config.device), dtype)
+    device = SimulatorDevice(host_bytes) if platform == "a2a3sim" else AscendDevice(config.device)
+    return NpuExecutor(config, source, device, dtype)

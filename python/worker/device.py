@@ -1,0 +1,42 @@
+"""What an executor needs of the place its tensors live."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from pypto_serving.core.executor import MemoryUsage, StepLimits
+
+
+class Download(Protocol):
+    """A copy to the host that may still be under way."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> torch.Tensor: ...
+
+
+class Device(Protocol):
+    """Work on a device runs in the order it was queued. Running out of memory raises MemoryError."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def default_limits(self) -> StepLimits: ...
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of zeros."""
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        """Copy to the device without waiting for it. The caller does not touch `host` again."""
+
+    def download(self, tensor: torch.Tensor) -> Download: ...
+
+    def read_memory(self) -> MemoryUsage: ...
+
+    def measure(self, work: Callable[[], None]) -> MemoryUsage:
+        """Run `work` to its end; report what is held after it, and the most that was held during it."""
+
+    def release_cached(self) -> None:
+        """Hand memory that no tensor uses back to the system."""

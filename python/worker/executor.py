@@ -1,0 +1,151 @@
+"""What the CPU and NPU executors share: weights, pages, batches and sampling on one device."""
+
+import gc
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.executor import MemoryUsage, ModelFacts, StepLimits
+from pypto_serving.core.plan import StepPlan
+from pypto_serving.model.batch import Batch, build_batch
+from pypto_serving.model.decoder import PlainDecoder
+from pypto_serving.model.weights import load_weights
+from pypto_serving.worker.device import Device, Download
+from pypto_serving.worker.model_source import ModelSource
+from pypto_serving.worker.sampler import sample_tokens
+
+DeviceT = TypeVar("DeviceT", bound=Device)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    logits: torch.Tensor  # float32 [samples, vocabulary]
+    greedy: torch.Tensor  # int32 [samples]
+
+
+class DeviceStep:
+    tokens: torch.Tensor  # stays on the device, to feed the next step
+    _download: Download
+
+    def __init__(self, plan: StepPlan, prediction: Prediction, device: Device) -> None:
+        self._requests = plan.sampled
+        self._unsampled = [prediction]  # emptied by `sample`, so that the logits do not outlive it
+        self._device = device
+
+    def sample(self) -> None:
+        prediction = self._unsampled.pop()
+        self.tokens = sample_tokens(prediction.logits, prediction.greedy, self._requests, self._device.upload)
+        self._download = self._device.download(self.tokens)
+
+    def done(self) -> bool:
+        return self._download.done()
+
+    def result(self) -> list[int]:
+        return self._download.wait().tolist()
+
+
+class DeviceExecutor(ABC, Generic[DeviceT]):
+    """Meets the `Executor` contract; a subclass supplies the arithmetic."""
+
+    model: PlainDecoder  # set by `load_weights`: the weights and RoPE tables, on the device
+    cache: torch.Tensor  # set by `allocate_pages`: [layers, 2, slots, kv_width], K before V
+
+    def __init__(self, config: EngineConfig, source: ModelSource, device: DeviceT, dtype: torch.dtype) -> None:
+        self.config = config
+        self.shape = source.shape
+        self.device = device
+        self.dtype = dtype
+        self._checkpoint = source.checkpoint
+        self._last_step: DeviceStep | None = None
+        defaults = device.default_limits
+        max_tokens = config.max_num_batched_tokens or defaults.max_num_batched_tokens
+        # Every running request takes at least one token from each step.
+        max_num_seqs = min(config.max_num_seqs or defaults.max_num_seqs, max_tokens)
+        self.limits = StepLimits(config.block_size or defaults.block_size, max_tokens, max_num_seqs)
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    def compile(self) -> None: ...
+
+    @abstractmethod
+    def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
+        """Run as many layers as `cache` has, without waiting for the device."""
+
+    @property
+    def max_slots(self) -> int:
+        return 2**31 - 1  # slots are int32
+
+    @property
+    def facts(self) -> ModelFacts:
+        shape, block_size = self.shape, self.limits.block_size
+        return ModelFacts(
+            vocab_size=shape.vocab_size,
+            max_positions=shape.rope.max_positions,
+            weight_bytes=shape.num_parameters * self.dtype.itemsize,
+            page_bytes=shape.num_layers * 2 * block_size * shape.kv_width * self.dtype.itemsize,
+            max_pages=self.max_slots // block_size,
+        )
+
+    def read_memory(self) -> MemoryUsage:
+        return self.device.read_memory()
+
+    def load_weights(self) -> None:
+        columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+            task = progress.add_task("Loading weights", total=self.facts.weight_bytes)
+            weights = load_weights(
+                self._checkpoint,
+                self.shape,
+                lambda shape: self.device.allocate(shape, self.dtype),
+                lambda num_bytes: progress.advance(task, num_bytes),
+            )
+        num_positions = self.config.max_model_len or self.shape.rope.max_positions
+        cos, sin = map(self.device.upload, self.shape.rope.tables(self.shape.head_dim, num_positions))
+        self.model = PlainDecoder(self.shape, weights, cos, sin)
+
+    def profile(self, widest: StepPlan, deepest: StepPlan) -> MemoryUsage:
+        return self.device.measure(lambda: self.warm_up(widest, deepest))
+
+    def warm_up(self, widest: StepPlan, deepest: StepPlan) -> None:
+        self.rehearse(widest, self.shape.num_layers)
+        self.rehearse(deepest, num_layers=1)  # layers are alike, and attention over a whole context is slow
+
+    def rehearse(self, plan: StepPlan, num_layers: int) -> None:
+        """Run a warm-up plan on a cache of one page."""
+        step = self._launch(plan, self.new_cache(1, num_layers))
+        step.sample()
+        step.result()
+
+    def new_cache(self, num_pages: int, num_layers: int) -> torch.Tensor:
+        slots = num_pages * self.limits.block_size
+        return self.device.allocate((num_layers, 2, slots, self.shape.kv_width), self.dtype)
+
+    def allocate_pages(self, count: int) -> None:
+        self.cache = self.new_cache(count, self.shape.num_layers)
+
+    def launch(self, plan: StepPlan) -> DeviceStep:
+        self._last_step = self._launch(plan, self.cache)
+        return self._last_step
+
+    def close(self) -> None:
+        vars(self).pop("model", None)
+        vars(self).pop("cache", None)
+        self._last_step = None
+        gc.collect()
+        self.device.release_cached()
+
+    def _launch(self, plan: StepPlan, cache: torch.Tensor) -> DeviceStep:
+        batch = build_batch(plan.chunks, self.limits.block_size, self.device.upload)
+        if self._last_step is not None and any(chunk.token_ids[-1] < 0 for chunk in plan.chunks):
+            ids = batch.token_ids
+            sampled = self._last_step.tokens.index_select(0, (-1 - ids).clamp(min=0))
+            ids.copy_(torch.where(ids < 0, sampled, ids))
+        return DeviceStep(plan, self.forward(batch, cache), self.device)

@@ -1,0 +1,91 @@
+"""Host memory as a device."""
+
+import math
+import mmap
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from pypto_serving.core.executor import MemoryUsage, StepLimits
+
+_POLL_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class FinishedDownload:
+    tensor: torch.Tensor
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> torch.Tensor:
+        return self.tensor
+
+
+class HostDevice:
+    """What it holds is how far the process has grown since the device was made."""
+
+    name = "cpu"
+    default_limits = StepLimits(block_size=16, max_num_batched_tokens=512, max_num_seqs=64)
+
+    def __init__(self, total_bytes: int) -> None:
+        self._total_bytes = total_bytes
+        self._process = psutil.Process()
+        self._baseline = self._process.memory_info().rss
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        # An anonymous mapping reads as zeros and takes up no memory until it is written.
+        try:
+            memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(str(error)) from error
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        return host
+
+    def download(self, tensor: torch.Tensor) -> FinishedDownload:
+        return FinishedDownload(tensor)
+
+    def read_memory(self) -> MemoryUsage:
+        held = self._held_bytes()
+        return MemoryUsage(self._total_bytes, free_host_bytes(), held, held)
+
+    def measure(self, work: Callable[[], None]) -> MemoryUsage:
+        # torch keeps no statistics for host memory, so the peak is found by watching the process.
+        peak, finished = 0, threading.Event()
+
+        def watch() -> None:
+            nonlocal peak
+            while not finished.wait(_POLL_SECONDS):
+                peak = max(peak, self._held_bytes())
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            work()
+        finally:
+            finished.set()
+            watcher.join()
+        usage = self.read_memory()
+        return replace(usage, peak=max(peak, usage.held))
+
+    def release_cached(self) -> None:
+        """A mapping goes back to the system with its tensor, so nothing is cached."""
+
+    def _held_bytes(self) -> int:
+        return max(self._process.memory_info().rss - self._baseline, 0)
+
+
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Available memory, within the container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # no cgroup v2, or a limit of "max"
+        counters = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(counters["anon"]) - int(counters["shmem"]))
+    return free

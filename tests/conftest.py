@@ -1,0 +1,52 @@
+import importlib.util
+
+import pytest
+from hypothesis import settings
+
+from support.checkpoints import TINY_LLAMA, TINY_QWEN3, save_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-sim", action="store_true", help="fail the PyPTO tests that would be skipped")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("sim") and importlib.util.find_spec("pypto") is None:
+        pytest.skip("PyPTO is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("sim") and item.config.getoption("--require-sim"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped and collector.config.getoption("--require-sim"):  # a whole file, by importorskip
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param("a2a3sim", marks=pytest.mark.sim), pytest.param("a2a3", marks=pytest.mark.npu)],
+)
+def platform(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen3(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("tiny-qwen3"), TINY_QWEN3)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("tiny-llama"), TINY_LLAMA)

@@ -1,0 +1,94 @@
+"""One suite for every executor."""
+
+from array import array
+
+import pytest
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.registration import register_model
+from pypto_serving.core.request import NewRequest, Request
+from pypto_serving.core.sampling import SamplingParams
+from pypto_serving.worker.backends import create_executor
+from support.checkpoints import load_reference, reference_logits
+from support.scripted import ScriptedExecutor, next_token
+
+OPTIONS = dict(block_size=16, max_model_len=64, max_num_batched_tokens=32, max_num_seqs=3, num_kv_pages=8)
+# How far below transformers' best logit a greedy pick may be. Logits have a deviation of about 1.
+FLOAT32_SLACK, BFLOAT16_SLACK = 1e-4, 0.06
+EXECUTORS = [
+    pytest.param(None, id="scripted"),
+    pytest.param(dict(backend="cpu", dtype="float32"), id="cpu-float32"),
+    pytest.param(dict(backend="cpu", dtype="bfloat16"), id="cpu-bfloat16"),
+    pytest.param(dict(platform="a2a3sim"), id="a2a3sim", marks=pytest.mark.sim),
+    pytest.param(dict(platform="a2a3"), id="a2a3", marks=pytest.mark.npu),
+    pytest.param(dict(platform="a2a3", kernels="torch"), id="a2a3-torch", marks=pytest.mark.npu),
+]
+
+
+class Harness:
+    def __init__(self, options, folder):
+        config = EngineConfig(model=folder, **OPTIONS, **options or {})
+        self.executor = create_executor(config, folder) if options else ScriptedExecutor(config)
+        self.registration = register_model(config, self.executor)
+        self.reference = load_reference(folder) if options else None
+        self.slack = FLOAT32_SLACK if options and options.get("dtype") == "float32" else BFLOAT16_SLACK
+
+    def launch(self, *counts):
+        plan = StepPlan()
+        for request, count in counts:
+            plan.add(request, count)
+        step = self.executor.launch(plan)
+        step.sample()
+        return plan, step
+
+    def check(self, plan, step):
+        tokens = step.result()
+        assert len(tokens) == len(plan.sampled)
+        for request, token in zip(plan.sampled, tokens, strict=True):
+            if self.reference:
+                logits = reference_logits(self.reference, request.token_ids)[-1]
+                assert logits.max() - logits[token] <= self.slack
+            else:
+                assert token == next_token(request.token_ids)
+            request.num_pending -= 1
+            request.append(token)
+
+
+@pytest.fixture(scope="module", params=EXECUTORS)
+def harness(request, tiny_qwen3):
+    harness = Harness(request.param, tiny_qwen3)
+    yield harness
+    harness.executor.close()
+
+
+def greedy_request(length, pages):
+    prompt = [(length + 7 * index * index) % 256 for index in range(length)]
+    request = Request(NewRequest(0, prompt, SamplingParams(temperature=0)), 64)
+    request.pages = array("i", pages)
+    return request
+
+
+def test_registration_reports_the_limits_asked_for(harness):
+    registration = harness.registration
+    assert (registration.num_kv_pages, registration.max_model_len, registration.vocab_size) == (8, 64, 320)
+    assert registration.limits == harness.executor.limits
+    assert registration.limits.block_size == 16
+
+
+def test_chunks_mixed_steps_and_decodes_over_scattered_pages(harness):
+    long, short = greedy_request(32, [7, 2, 5]), greedy_request(15, [4, 0])
+    harness.check(*harness.launch((long, 9)))  # samples nothing
+    harness.check(*harness.launch((long, 10), (short, 15)))
+    harness.check(*harness.launch((short, 1), (long, 13)))
+    harness.check(*harness.launch((long, 1), (short, 1)))  # both open a new page
+    assert (len(long.token_ids), len(short.token_ids)) == (34, 18)
+
+
+def test_a_token_still_in_flight_feeds_the_next_step(harness):
+    first, second = greedy_request(5, [1]), greedy_request(3, [6])
+    earlier = harness.launch((first, 5), (second, 3))
+    later = harness.launch((second, 1), (first, 1))
+    assert [chunk.token_ids for chunk in later[0].chunks] == [[~1], [~0]]
+    harness.check(*earlier)
+    harness.check(*later)
