@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(abspath $(VENV))/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow lint docs
 
 run: $(VENV)/.serving
 	$(BIN)/pypto-serve --model "$(MODEL)" --backend cpu $(ARGS)
@@ -25,6 +25,9 @@ lint: $(VENV)/.developing
 	cp -R pypto-lib/pypto_lib pyproject.toml build/lint/
 	cd build/lint && $(BIN)/mypy --cache-dir ../mypy pypto_serving pypto_lib
 	cd build/lint && $(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.serving
+	$(BIN)/python -m pypto_serving.cli.reference > docs/options.md
 
 $(VENV)/.serving: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

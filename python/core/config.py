@@ -1,8 +1,8 @@
 """The table of engine options. The flags, their checks and docs/options.md all come from it."""
 
 import os
-from dataclasses import MISSING, dataclass
-from typing import Literal
+from dataclasses import MISSING, dataclass, replace
+from typing import Any, Literal
 
 from pypto_serving.core.errors import ConfigError
 from pypto_serving.core.options import check_options, option
@@ -67,3 +67,7 @@ class EngineConfig:
             raise ConfigError(f"--platform {self.platform} belongs to the NPU backend; drop it or --backend cpu.")
         if self.platform == "a2a3sim" and self.kernels == "torch":
             raise ConfigError("a2a3sim runs only the PyPTO kernels; for the plain decoder use --backend cpu.")
+
+    @classmethod
+    def of(cls, model: "str | os.PathLike[str] | EngineConfig", **options: Any) -> "EngineConfig":
+        return replace(model, **options) if isinstance(model, EngineConfig) else cls(model=os.fspath(model), **options)

@@ -69,7 +69,7 @@ class DummyCheckpoint:
             return
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         bound = (3 / destination.shape[1]) ** 0.5  # keeps the variance of a product's input
-        for rows in destination.split(1024):
+        for rows in torch.split(destination, 1024):
             rows.copy_(torch.empty(rows.shape).uniform_(-bound, bound, generator=generator).bfloat16())
 
 

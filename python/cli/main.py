@@ -1,0 +1,32 @@
+"""`pypto-serve`."""
+
+import argparse
+import asyncio
+import logging
+from collections.abc import Sequence
+from importlib import metadata
+
+from pypto_serving.cli.exits import plain_errors
+from pypto_serving.cli.flags import add_flags, given_options
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.logs import log_to_stderr
+from pypto_serving.server.async_llm import AsyncLLM
+from pypto_serving.server.config import ServerConfig
+
+
+def main(argv: Sequence[str] | None = None, engine: type[AsyncLLM] = AsyncLLM) -> None:
+    parser = argparse.ArgumentParser(
+        prog="pypto-serve", description="Serve a model behind an OpenAI-style API.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("pypto-serving"))
+    add_flags(parser, EngineConfig, "engine")
+    add_flags(parser, ServerConfig, "server")
+    arguments = parser.parse_args(argv)
+    with plain_errors(parser.prog):
+        config = EngineConfig(**given_options(arguments, EngineConfig))
+        server_config = ServerConfig(**given_options(arguments, ServerConfig))
+        log_to_stderr(getattr(logging, server_config.log_level.upper()))
+
+        from pypto_serving.server.run import serve  # FastAPI is slow to import, and --help does not need it
+
+        asyncio.run(serve(engine(config), server_config))

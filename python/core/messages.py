@@ -1,0 +1,44 @@
+"""What the front process and a worker say to each other: MessagePack, each message after its length."""
+
+import struct
+
+import msgspec
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.registration import Registration
+from pypto_serving.core.request import NewRequest, TokenOutput
+
+
+class Start(msgspec.Struct, tag=True):
+    config: EngineConfig
+    folder: bytes  # a path need not be valid UTF-8
+    log_level: int
+
+
+class Abort(msgspec.Struct, tag=True, array_like=True):
+    request_id: int
+
+
+class Ready(msgspec.Struct, tag=True, array_like=True):
+    registration: Registration
+
+
+class Failed(msgspec.Struct, tag=True, array_like=True):
+    """The worker's last message."""
+
+    reason: str
+
+
+class StepOutputs(msgspec.Struct, tag=True, array_like=True):
+    outputs: list[TokenOutput]
+
+
+Command = NewRequest | Abort
+Report = Ready | Failed | StepOutputs
+
+LENGTH = struct.Struct("<I")
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body

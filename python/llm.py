@@ -1,0 +1,89 @@
+"""A model in this process, for ordinary Python programs."""
+
+from collections.abc import Generator, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.errors import EngineError
+from pypto_serving.core.model_folder import locate_model
+from pypto_serving.core.sampling import SamplingParams
+from pypto_serving.text.choice import Choice
+from pypto_serving.text.conversation import Message
+from pypto_serving.text.frontend import Frontend, Prompts, TextFiles
+from pypto_serving.text.results import Completion, Delta
+
+
+class LLM:
+    """Loads the model at once. The options are those of `EngineConfig`. It runs one call at a time."""
+
+    def __init__(self, model: "str | PathLike[str] | EngineConfig", **options: Any) -> None:
+        self.config = EngineConfig.of(model, **options)
+        folder = locate_model(self.config.model, with_weights=self.config.load_format != "dummy")
+        files = TextFiles(folder)
+
+        from pypto_serving.worker.startup import start_engine  # imports torch
+
+        self._engine = start_engine(self.config, folder)
+        self.registration = self._engine.registration
+        self._frontend = Frontend(files, self.registration)
+        self._unavailable: str | None = None
+        self._busy = False
+
+    def generate(self, prompts: Prompts, params: SamplingParams | None = None) -> list[Completion]:
+        """Continue one prompt or a list of them, each text or token ids. The replies are in the same order."""
+        return self._complete(self._frontend.prepare(prompts, params))
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Answer one conversation."""
+        return self._complete(self._frontend.prepare_chat(messages, params, chat_template_kwargs))
+
+    def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> Generator[Delta, None, None]:
+        """Like `generate`, a piece at a time. Closing the generator aborts whatever is unfinished."""
+        return self._run(self._frontend.prepare(prompts, params))
+
+    def close(self) -> None:
+        """Give back the weights and the KV cache."""
+        self._unavailable = "The engine has been shut down."
+        self._engine.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _complete(self, choices: Sequence[Choice]) -> list[Completion]:
+        for _ in self._run(choices):
+            pass
+        return [choice.completion() for choice in choices]
+
+    def _run(self, choices: Sequence[Choice]) -> Generator[Delta, None, None]:
+        if self._busy:
+            raise EngineError("An earlier call is unfinished: exhaust or close it first, or use AsyncLLM.")
+        self._busy = True
+        unfinished = {choice.request.request_id: choice for choice in choices}
+        try:
+            for choice in choices:
+                self._engine.add(choice.request)
+            while unfinished:
+                if self._unavailable:
+                    raise EngineError(self._unavailable)
+                for output in self._engine.step():
+                    if output.request_id not in unfinished:
+                        continue
+                    delta = unfinished[output.request_id].feed(output)
+                    if delta.finish_reason:
+                        del unfinished[output.request_id]
+                        self._engine.abort(output.request_id)
+                    yield delta
+        finally:
+            self._busy = False
+            for request_id in unfinished:
+                self._engine.abort(request_id)

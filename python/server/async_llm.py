@@ -1,0 +1,111 @@
+"""A model in a worker process, for asyncio programs."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from os import PathLike
+from typing import Any, ClassVar
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.errors import EngineError
+from pypto_serving.core.model_folder import locate_model
+from pypto_serving.core.request import TokenOutput
+from pypto_serving.core.sampling import SamplingParams
+from pypto_serving.server.worker_client import WorkerClient
+from pypto_serving.text.choice import Choice
+from pypto_serving.text.conversation import Message
+from pypto_serving.text.frontend import Frontend, Prompts, TextFiles
+from pypto_serving.text.results import Completion, Delta
+
+
+class AsyncLLM:
+    """Use it as `async with AsyncLLM(model, **options) as llm`. The options are those of `EngineConfig`."""
+
+    worker_command: ClassVar[Sequence[str]] = (sys.executable, "-m", "pypto_serving.worker.process")
+
+    def __init__(self, model: "str | PathLike[str] | EngineConfig", **options: Any) -> None:
+        self.config = EngineConfig.of(model, **options)
+        self._started: tuple[Frontend, WorkerClient] | None = None
+
+    async def start(self) -> None:
+        """Load the model; raises StartupError, with nothing left running, if that fails."""
+        if self._started:
+            return
+        folder = locate_model(self.config.model, with_weights=self.config.load_format != "dummy")
+        worker = await WorkerClient.spawn(self.worker_command, self.config, folder)
+        try:
+            files = await asyncio.to_thread(TextFiles, folder)
+            self._started = Frontend(files, await worker.wait_ready()), worker
+        except BaseException:
+            await worker.close()
+            raise
+
+    async def close(self) -> None:
+        if self._started:
+            await self.worker.close()
+
+    async def __aenter__(self) -> "AsyncLLM":
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @property
+    def frontend(self) -> Frontend:
+        return self._require_started()[0]
+
+    @property
+    def worker(self) -> WorkerClient:
+        return self._require_started()[1]
+
+    async def generate(self, prompts: Prompts, params: SamplingParams | None = None) -> list[Completion]:
+        return await self.complete(await asyncio.to_thread(self.frontend.prepare, prompts, params))
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        choices = await asyncio.to_thread(self.frontend.prepare_chat, messages, params, chat_template_kwargs)
+        return await self.complete(choices)
+
+    async def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self.run(await asyncio.to_thread(self.frontend.prepare, prompts, params))) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def complete(self, choices: Sequence[Choice]) -> list[Completion]:
+        async with aclosing(self.run(choices)) as deltas:
+            async for _ in deltas:
+                pass
+        return [choice.completion() for choice in choices]
+
+    async def run(self, choices: Sequence[Choice]) -> AsyncGenerator[Delta, None]:
+        """Closing or cancelling the generator aborts whatever is unfinished."""
+        worker = self.worker
+        unfinished = {choice.request.request_id: choice for choice in choices}
+        outputs: asyncio.Queue[TokenOutput] = asyncio.Queue()
+        try:
+            for choice in choices:
+                worker.submit(choice.request, outputs.put_nowait)
+            while unfinished:
+                output = await outputs.get()
+                if output.request_id not in unfinished:
+                    continue  # it was on its way when a stop string ended the choice
+                delta = unfinished[output.request_id].feed(output)
+                if delta.finish_reason:
+                    del unfinished[output.request_id]
+                    worker.abort(output.request_id)
+                yield delta
+        finally:
+            for request_id in unfinished:
+                worker.abort(request_id)
+
+    def _require_started(self) -> tuple[Frontend, WorkerClient]:
+        if self._started is None:
+            raise EngineError("The engine is not started: use `async with`, or await `start()`.")
+        return self._started

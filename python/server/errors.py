@@ -1,0 +1,43 @@
+"""Every failure, in OpenAI's error envelope."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from pypto_serving.core.errors import EngineError, InvalidRequestError
+from pypto_serving.server.responses import JsonResponse
+
+
+class UnknownModelError(InvalidRequestError):
+    def __init__(self, asked: str, served: str) -> None:
+        super().__init__(f"The model {asked!r} is not served here; {served!r} is.", "model", "model_not_found")
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body."""
+    param = code = None
+    if isinstance(error, InvalidRequestError):
+        status = 404 if isinstance(error, UnknownModelError) else 400
+        message, param, code = str(error), error.param, error.code
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, ClientDisconnect):
+        status, message = 400, "The client left before it had sent its request."
+    elif isinstance(error, EngineError):
+        status, message = 503, str(error)
+    else:
+        status, message = 500, "The server failed; its log has the details."
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> Response:
+        status, body = describe(error)
+        return JsonResponse(body, status, headers=getattr(error, "headers", None))
+
+    for kind in (InvalidRequestError, HTTPException, ClientDisconnect, EngineError, Exception):
+        app.add_exception_handler(kind, respond)

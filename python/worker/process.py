@@ -1,0 +1,98 @@
+"""The worker process: an engine behind one inherited socket."""
+
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.engine import Engine
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.logs import log_to_stderr
+from pypto_serving.core.messages import LENGTH, Abort, Command, Failed, Ready, Start, StepOutputs, frame
+
+log = logging.getLogger("pypto_serving.worker")
+
+_SECONDS_TO_UNWIND = 3
+
+
+def _start_engine(config: EngineConfig, folder: Path) -> Engine:
+    from pypto_serving.worker.startup import start_engine  # here, so that a failed import is reported too
+
+    return start_engine(config, folder)
+
+
+def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -> None:
+    connection = socket.socket(fileno=int(sys.argv[-1]))
+    connection.set_inheritable(False)  # a compiler that outlived us must not hide our death
+    stream = connection.makefile("rb")
+    commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        start = msgspec.msgpack.decode(_receive(stream), type=Start)
+        log_to_stderr(start.log_level)
+        threading.Thread(target=_read_commands, args=(stream, commands), daemon=True).start()
+        engine = start_engine(start.config, Path(os.fsdecode(start.folder)))
+        gc.freeze()  # or each full collection would walk all of torch between two steps
+        connection.sendall(frame(Ready(engine.registration)))
+        _serve(engine, commands, connection)
+    except (EOFError, BrokenPipeError, ConnectionResetError):
+        return  # the front process has gone
+    except Exception as error:
+        expected = isinstance(error, StartupError)
+        if not expected:
+            log.exception("The worker failed")
+        reason = str(error) if expected else f"{type(error).__name__}: {error}"
+        with suppress(OSError):
+            connection.sendall(frame(Failed(reason.encode(errors="backslashreplace").decode())))
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # we are leaving already
+
+
+def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: socket.socket) -> None:
+    while True:
+        while not engine.has_work or not commands.empty():
+            command = commands.get()
+            if isinstance(command, Abort):
+                engine.abort(command.request_id)
+            else:
+                engine.add(command)
+        if outputs := engine.step():
+            connection.sendall(frame(StepOutputs(outputs)))
+
+
+def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> None:
+    decoder = msgspec.msgpack.Decoder(Command)
+    try:
+        with suppress(EOFError, OSError):
+            while True:
+                commands.put(decoder.decode(_receive(stream)))
+    except Exception:
+        log.exception("The worker could not read a command")
+    # The socket closes however the front process ends, so a worker never outlives it.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(_SECONDS_TO_UNWIND)
+    os._exit(1)
+
+
+def _receive(stream: BinaryIO) -> bytes:
+    header = stream.read(LENGTH.size)
+    if len(header) < LENGTH.size:
+        raise EOFError
+    return stream.read(LENGTH.unpack(header)[0])
+
+
+if __name__ == "__main__":
+    main()
