@@ -1,0 +1,116 @@
+"""Checkpoints as people really save them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pypto_serving import LLM, SamplingParams, StartupError
+from support.checkpoints import TINY_QWEN3, edit_json, load_reference, reference_greedy, save_checkpoint
+
+PROMPT = [5, 9, 200, 31, 77]
+
+
+def greedy(folder, **options):
+    with LLM(folder, backend="cpu", dtype="float32", max_model_len=32, **options) as llm:
+        return llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))[0].token_ids
+
+
+def edit_tensors(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_qwen3):
+    return reference_greedy(load_reference(tiny_qwen3), PROMPT, 8)
+
+
+@pytest.fixture
+def folder(tiny_qwen3, tmp_path):
+    return shutil.copytree(tiny_qwen3, tmp_path / "my modèle [v2] 模型")
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return save_checkpoint(tmp_path, TINY_QWEN3, max_shard_size="600KB")
+
+
+def test_the_index_decides_between_duplicates(sharded, expected):
+    first, *_, last = sorted(sharded.glob("*.safetensors"))
+    zeros = {
+        path: {name: torch.zeros_like(tensor) for name, tensor in load_file(path).items()} for path in (first, last)
+    }
+    edit_tensors(first, lambda tensors: tensors.update(zeros[last]))
+    edit_tensors(last, lambda tensors: tensors.update(zeros[first]))
+    assert greedy(sharded) == expected
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(lambda path: path.unlink(), "missing"), (lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut off")],
+)
+def test_a_bad_shard_is_named(sharded, damage, cause):
+    shard = max(sharded.glob("*.safetensors"))
+    damage(shard)
+    with pytest.raises(StartupError, match=f"{shard.name} is .*{cause}"):
+        greedy(sharded)
+
+
+def test_float32_weights(folder, expected):
+    edit_tensors(folder / "model.safetensors", lambda all: all.update({name: all[name].float() for name in all}))
+    assert greedy(folder) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_saved_on_windows(folder, expected, encoding):
+    for path in folder.glob("*.json"):
+        text = json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False)
+        path.write_text(text, encoding=encoding, newline="\r\n")
+    assert greedy(folder) == expected
+
+
+@pytest.mark.parametrize("stored_head", ["absent", "equal"])
+def test_a_tied_head_is_the_embedding(folder, stored_head, caplog):
+    weights = folder / "model.safetensors"
+    edit_tensors(weights, lambda all: all.update({"lm_head.weight": all["model.embed_tokens.weight"].clone()}))
+    expected = reference_greedy(load_reference(folder), PROMPT, 8)
+    if stored_head == "absent":
+        edit_tensors(weights, lambda all: all.pop("lm_head.weight"))
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert greedy(folder) == expected
+    assert "differs" not in caplog.text
+
+
+def test_a_stored_head_that_differs_is_kept_with_a_warning(folder, expected, caplog):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert greedy(folder) == expected
+    assert "stored head differs" in caplog.text
+
+
+def test_an_untied_model_needs_its_head(folder):
+    edit_tensors(folder / "model.safetensors", lambda all: all.pop("lm_head.weight"))
+    with pytest.raises(StartupError, match=r"lack lm_head\.weight"):
+        greedy(folder)
+
+
+def test_a_shape_that_contradicts_the_config_is_named(folder):
+    edit_json(folder / "config.json", intermediate_size=128)
+    with pytest.raises(StartupError, match=r"gate_proj.weight has shape \[256, 128\], but config.json implies"):
+        greedy(folder)
+
+
+def test_num_layers_override_runs_the_first_layers(folder, expected):
+    tokens = greedy(folder, num_layers_override=1)
+    edit_json(folder / "config.json", num_hidden_layers=1, layer_types=...)
+    assert tokens == reference_greedy(load_reference(folder), PROMPT, 8) != expected
+
+
+def test_dummy_weights_need_no_file_and_repeat(folder):
+    (folder / "model.safetensors").unlink()
+    tokens = greedy(folder, load_format="dummy")
+    assert tokens == greedy(folder, load_format="dummy")
+    assert len(set(tokens)) > 1

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from pypto_serving import EngineConfig
+from pypto_serving.worker import backends
+from pypto_serving.worker.host_device import HostDevice, free_host_bytes
+
+
+def test_an_impossible_allocation_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        HostDevice(1).allocate((1 << 60,), torch.float32)
+
+
+def test_a_container_limit_caps_what_is_free(tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 500\nshmem 100\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert free_host_bytes(tmp_path) == 600
+    (tmp_path / "memory.max").write_text("max\n")
+    assert free_host_bytes(tmp_path) > 1000
+
+
+def test_auto_takes_the_npu_only_on_a_host_with_cards(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "DEVICE_FOLDER", tmp_path)
+    assert backends.choose_platform(EngineConfig(model="m")) == "cpu"
+    assert backends.choose_platform(EngineConfig(model="m", backend="npu")) == "a2a3"
+    (tmp_path / "davinci3").touch()
+    assert backends.choose_platform(EngineConfig(model="m")) == "a2a3"
+    assert backends.choose_platform(EngineConfig(model="m", backend="cpu")) == "cpu"

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from pypto_serving import LLM, SamplingParams
+from pypto_serving.core.request import NewRequest, Request
+from pypto_serving.worker.sampler import sample_tokens
+
+LOGITS = torch.randn(1, 24, generator=torch.Generator().manual_seed(1)) * 1.5
+
+
+def sample(all_params):
+    logits = LOGITS.repeat(len(all_params), 1)
+    requests = [Request(NewRequest(0, [0], params), 8) for params in all_params]
+    return sample_tokens(logits, logits.argmax(-1).int(), requests, lambda host: host)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.6, 5, 1.0), (1.5, 0, 0.7), (0.8, 8, 0.8), (1.0, 999, 0.0)]
+)
+def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p):
+    scores = LOGITS
+    for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 24), TopPLogitsWarper(top_p)):
+        scores = warp(None, scores)
+    expected, count = scores.softmax(-1)[0], 8000
+    tokens = sample([SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, seed=n) for n in range(count)])
+    observed = torch.bincount(tokens, minlength=24) / count
+    standard_error = (expected * (1 - expected) / count).sqrt()
+    assert ((observed - expected).abs() <= 4 * standard_error).all()
+
+
+def test_a_tiny_temperature_is_greedy():
+    assert sample([SamplingParams(temperature=value) for value in (0, 1e-300, 1e-5)]).tolist() == [LOGITS.argmax()] * 3
+
+
+def test_a_seed_repeats_beside_other_requests_and_across_preemption(tiny_qwen3):
+    params = SamplingParams(seed=5, temperature=1, max_tokens=12, ignore_eos=True)
+    with LLM(tiny_qwen3, backend="cpu", block_size=4, num_kv_pages=6) as llm:
+        (alone,) = llm.generate("abcd", params)
+        crowded = llm.generate(["wxyz", "abcd", "1234", "abcd"], params)
+        (other_seed,) = llm.generate("abcd", SamplingParams(seed=6, temperature=1, max_tokens=12, ignore_eos=True))
+    assert crowded[1].token_ids == crowded[3].token_ids == alone.token_ids != other_seed.token_ids
