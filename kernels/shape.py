@@ -1,0 +1,63 @@
+"""The sizes that are compiled into the programs."""
+
+from dataclasses import dataclass
+
+from pypto_lib.limits import ALIGNMENT, MAX_ELEMENTS, MAX_MATMUL_DEPTH
+
+PAGE_SIZES = (16, 32, 64, 128, 256)
+
+_MAX_ROW = 8192  # a row that is normalised or cached must fit the vector buffer whole
+_MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True)
+class KernelShape:
+    """Raises ValueError for sizes that the programs cannot be built for."""
+
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    positions: int  # rows of the RoPE tables
+    qk_norm: bool
+    eps: float
+    page_size: int
+
+    def __post_init__(self) -> None:
+        if self.page_size not in PAGE_SIZES:
+            raise ValueError(f"the block size must be one of {', '.join(map(str, PAGE_SIZES))}, not {self.page_size}")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} query heads cannot share {self.kv_heads} KV heads evenly")
+        for name, size, multiple, limit in (
+            ("hidden size", self.hidden, ALIGNMENT, _MAX_ROW),
+            ("MLP size", self.mlp, ALIGNMENT, MAX_MATMUL_DEPTH),
+            ("head size", self.head_dim, 2 * ALIGNMENT, _MAX_HEAD_DIM),
+            ("width of all KV heads", self.kv_width, ALIGNMENT, _MAX_ROW),
+        ):
+            if size % multiple or size > limit:
+                raise ValueError(f"the {name} must be a multiple of {multiple} and at most {limit}, not {size}")
+        if self.vocab * self.hidden > MAX_ELEMENTS:
+            raise ValueError(f"the embedding may have at most {MAX_ELEMENTS} weights, not {self.vocab * self.hidden}")
+
+    def check_step(self, tokens: int, requests: int) -> None:
+        """Raise ValueError if a step this large would need a tensor that PyPTO cannot address."""
+        for name, count, width in (
+            ("tokens", tokens, max(self.hidden, self.q_width)),
+            ("requests", requests, self.vocab),
+        ):
+            if count * width > MAX_ELEMENTS:
+                raise ValueError(f"a step may have at most {MAX_ELEMENTS // width} {name}, not {count}")
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def qkv_width(self) -> int:
+        return self.q_width + 2 * self.kv_width

@@ -1,0 +1,24 @@
+"""Rotary position embedding, with Qwen3's per-head norm before it."""
+
+from pypto_lib.dsl import BF16, Tensor, pypto
+from pypto_lib.norm import rms_norm
+from pypto_lib.rows import RowTile, tile_whole_rows
+
+
+def rotate_heads(x: Tensor, cos: Tensor, sin: Tensor, gain: Tensor | None, eps: float, rows: RowTile) -> list[Tensor]:
+    """Rotate each head of fp32 `x` [rows, heads * dim] by its row of `cos` and `sin` [rows, dim / 2].
+
+    With a `gain` [1, dim], each head is normalised first. Gives the bf16 half-heads, left to right.
+    """
+    half = cos.shape[1]
+    dim = 2 * half
+    tile_whole_rows(rows.size, dim)
+    halves = []
+    # Head by head, because lowering loses the valid rows of a tile that is reshaped to [rows, heads, dim].
+    for first in range(0, x.shape[1], dim):
+        head = rows.columns(x, first, dim)
+        if gain is not None:
+            head = rms_norm(head, gain, eps)
+        low, high = rows.columns(head, 0, half), rows.columns(head, half, half)
+        halves += [pypto.cast(low * cos - high * sin, BF16), pypto.cast(high * cos + low * sin, BF16)]
+    return halves

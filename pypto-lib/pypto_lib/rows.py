@@ -1,0 +1,58 @@
+"""Walk a dynamic number of rows in tiles of a static size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pypto_lib.dsl import Scalar, Tensor, pypto
+
+# Elements of one fp32 vector tile: 32 KB, so that a few are alive at once in the 192 KB buffer.
+VECTOR_TILE_ELEMENTS = 8192
+_MAX_REDUCED_ROWS = 128  # reductions take at most 255 rows
+
+
+@dataclass(frozen=True)
+class RowTile:
+    """`size` rows from `start`, of which the first `valid` exist."""
+
+    start: Scalar
+    size: int
+    valid: Scalar
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """These rows of a whole tensor."""
+        width = tensor.shape[1]
+        return pypto.view(tensor, [self.size, width], [self.start, 0], valid_shape=[self.valid, width])
+
+    def write(self, value: Tensor, tensor: Tensor) -> None:
+        pypto.assemble(value, [self.start, 0], tensor)
+
+    def write_side_by_side(self, values: Sequence[Tensor], tensor: Tensor) -> None:
+        """Write equally wide values. A concat first would be one untiled copy, too large for the vector buffer."""
+        for index, value in enumerate(values):
+            pypto.assemble(value, [self.start, index * value.shape[1]], tensor)
+
+    def columns(self, value: Tensor, first: int, width: int) -> Tensor:
+        """Some columns of a value computed from these rows."""
+        return pypto.view(value, [self.size, width], [0, first], valid_shape=[self.valid, width])
+
+    def trim(self, value: Tensor) -> Tensor:
+        """Restate the valid rows, which PyPTO forgets across a concat, an iteration or a change of tiling."""
+        return self.columns(value, 0, value.shape[1])
+
+
+def row_tiles(count: Scalar, size: int, name: str, *, after_barrier: bool = False) -> Iterator[RowTile]:
+    """A runtime loop over `count` rows. With `after_barrier` it waits for all the work before it."""
+    for index in pypto.loop(
+        pypto.ceildiv(count, size), name=name, idx_name=f"{name}_index", submit_before_loop=after_barrier
+    ):
+        yield RowTile(index * size, size, (count - index * size).min(size))
+
+
+def tile_whole_rows(rows: int, width: int) -> None:
+    """Choose vector tiles that never split a row, as reductions along it prefer."""
+    pypto.set_vec_tile_shapes(max(1, min(rows, VECTOR_TILE_ELEMENTS // width, _MAX_REDUCED_ROWS)), width)
+
+
+def tile_elementwise(rows: int) -> None:
+    """Choose vector tiles that are short and wide, so that each load is a long run of memory."""
+    pypto.set_vec_tile_shapes(min(rows, 16), VECTOR_TILE_ELEMENTS // 16)
