@@ -1,0 +1,179 @@
+"""An Ascend card, through torch_npu. Written from its source and PyPTO's; it has never run on one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shutil
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pypto_lib.errors import ProgramError
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.executor import MemoryUsage, StepLimits
+from pypto_serving.worker.npu.device import require_pypto
+
+if TYPE_CHECKING:
+    from pypto_lib.program import Arguments, Program
+
+_NO_CARD = "Without a card, use --backend cpu or --platform a2a3sim."
+_NO_KERNELS = "--kernels torch runs the plain decoder without it."
+
+
+@dataclass(frozen=True)
+class PinnedCopy:
+    """Host memory that the card is reading or writing until `event`."""
+
+    host: torch.Tensor
+    event: Any
+
+    def done(self) -> bool:
+        return bool(self.event.query())
+
+    def wait(self) -> torch.Tensor:
+        self.event.synchronize()
+        return self.host
+
+
+class AscendDevice:
+    """Everything is queued on torch's current stream, where PyPTO also launches, so it all runs in order."""
+
+    default_limits = StepLimits(block_size=128, max_num_batched_tokens=2048, max_num_seqs=128)
+    simulated = False
+
+    def __init__(self, index: int) -> None:
+        self.name = f"npu:{index}"
+        self._index = index
+        self._npu = _load_torch_npu()
+        self._thread = threading.local()
+        self._uploads: deque[PinnedCopy] = deque()
+        try:
+            count = self._npu.device_count()
+            if index >= count:
+                visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+                limit = "" if visible is None else f" with ASCEND_RT_VISIBLE_DEVICES={visible}"
+                remedy = "Choose another with --device." if count else f"Check `npu-smi info`. {_NO_CARD}"
+                raise StartupError(f"There is no Ascend card {index}: torch_npu sees {count}{limit}. {remedy}")
+            self.release_cached()
+            self._foreign_bytes = self._bytes_outside_torch()
+        except StartupError:
+            raise
+        except RuntimeError as error:
+            raise StartupError(f"Ascend card {index} cannot be opened: {error}") from error
+
+    def check_toolchain(self) -> None:
+        require_pypto(f"Install pypto-serving[npu]; {_NO_KERNELS}")
+        for tool, source in (
+            ("bisheng", "CANN's set_env.sh puts it there"),
+            ("g++", "Install it"),
+            ("make", "Install it"),
+        ):
+            if shutil.which(tool) is None:
+                raise StartupError(f"PyPTO compiles with {tool}, which is not on PATH. {source}; {_NO_KERNELS}")
+        headers = Path(os.environ.get("PTO_TILE_LIB_CODE_PATH") or os.environ["ASCEND_HOME_PATH"], "include", "pto")
+        if not headers.is_dir():
+            raise StartupError(
+                f"PyPTO needs pto-isa, but {headers} is missing. "
+                f"Install it or set PTO_TILE_LIB_CODE_PATH; {_NO_KERNELS}"
+            )
+
+    def compile(self, program: Program) -> None:
+        """PyPTO builds a card's binary only as part of a launch, so the start-up check's launches do it."""
+
+    def launch(self, program: Program, arguments: Arguments) -> None:
+        tensors = program.bind(arguments)
+        try:
+            with self._using_card():
+                program.kernel(*tensors)
+        except MemoryError:
+            raise
+        except Exception as error:  # PyPTO's front end raises its own types, and its runtime RuntimeError
+            raise ProgramError.from_pypto(program.name, error) from error
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        with self._using_card():
+            return torch.zeros(shape, dtype=dtype, device=self.name)
+
+    def allocate_output(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        with self._using_card():
+            return torch.empty(shape, dtype=dtype, device=self.name)
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        with self._using_card():
+            while self._uploads and self._uploads[0].done():
+                self._uploads.popleft()
+            # From pageable memory, a non-blocking copy silently waits for the whole stream.
+            pinned = torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)
+            tensor = self.allocate_output(host.shape, host.dtype).copy_(pinned, non_blocking=True)
+            self._uploads.append(self._behind_event(pinned))
+            return tensor
+
+    def download(self, tensor: torch.Tensor) -> PinnedCopy:
+        with self._using_card():
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            return self._behind_event(pinned.copy_(tensor.contiguous(), non_blocking=True))
+
+    def read_memory(self) -> MemoryUsage:
+        with self._using_card():
+            free, total = self._npu.mem_get_info()
+            # PyPTO's runtime and CANN allocate behind torch's back; that shows only as a fall in free memory.
+            held = self._npu.memory_reserved() + max(self._bytes_outside_torch() - self._foreign_bytes, 0)
+            return MemoryUsage(total, free, held, held)
+
+    def measure(self, work: Callable[[], None]) -> MemoryUsage:
+        with self._using_card():
+            self.release_cached()
+            self._npu.reset_peak_memory_stats()
+            work()
+            self.release_cached()
+            transient = self._npu.max_memory_allocated() - self._npu.memory_allocated()
+            usage = self.read_memory()
+            return replace(usage, peak=usage.held + transient)
+
+    def release_cached(self) -> None:
+        with self._using_card():
+            self._npu.synchronize()
+            self._uploads.clear()
+            self._npu.empty_cache()
+
+    def _bytes_outside_torch(self) -> int:
+        free, total = self._npu.mem_get_info()
+        return int(total - free - self._npu.memory_reserved())
+
+    def _behind_event(self, pinned: torch.Tensor) -> PinnedCopy:
+        event = self._npu.Event()
+        event.record()
+        return PinnedCopy(pinned, event)
+
+    @contextmanager
+    def _using_card(self) -> Iterator[None]:
+        if not hasattr(self._thread, "selected"):  # the current card is per thread
+            self._npu.set_device(self._index)
+            self._thread.selected = True
+        try:
+            yield
+        except RuntimeError as error:
+            # Older releases of torch_npu raise a plain RuntimeError.
+            if isinstance(error, torch.OutOfMemoryError) or "NPU out of memory" in str(error):
+                raise MemoryError(str(error)) from error
+            raise
+
+
+def _load_torch_npu() -> Any:
+    if not os.environ.get("ASCEND_HOME_PATH"):
+        raise StartupError(f"CANN is not set up: ASCEND_HOME_PATH is unset. Source CANN's set_env.sh. {_NO_CARD}")
+    try:
+        return importlib.import_module("torch_npu").npu
+    except (ImportError, OSError, RuntimeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            raise StartupError(f"torch_npu is not installed. Install pypto-serving[npu]. {_NO_CARD}") from error
+        raise StartupError(
+            f"torch_npu does not load ({error}). It must match CANN and the CPU build of torch {torch.__version__}."
+        ) from error

@@ -1,0 +1,39 @@
+"""What the NPU executor needs of a device, beyond what every executor does."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from pypto_serving.core.errors import StartupError
+from pypto_serving.worker.device import Device
+
+if TYPE_CHECKING:
+    from pypto_lib.program import Arguments, Program
+
+
+class KernelDevice(Device, Protocol):
+    @property
+    def simulated(self) -> bool: ...
+
+    def check_toolchain(self) -> None:
+        """Raise StartupError, naming what is missing, unless PyPTO programs can run here."""
+
+    def compile(self, program: Program) -> None: ...
+
+    def launch(self, program: Program, arguments: Arguments) -> None:
+        """Queue the program behind the work before it."""
+
+    def allocate_output(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that must be written before it is read."""
+
+
+def require_pypto(remedy: str) -> None:
+    try:
+        importlib.import_module("pypto_lib.dsl")
+    except ModuleNotFoundError as error:
+        raise StartupError(f"The kernels need {error.name}, which is not installed. {remedy}") from error
+    except (ImportError, OSError) as error:
+        raise StartupError(f"pypto is installed but does not load ({error}). {remedy}") from error

@@ -1,0 +1,83 @@
+"""The executor that runs the PyPTO kernels, on a card or on the simulator."""
+
+import logging
+import time
+from dataclasses import replace
+
+import torch
+
+from pypto_lib.errors import ProgramError
+from pypto_lib.limits import MAX_ELEMENTS
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.plan import StepPlan
+from pypto_serving.model.batch import Batch
+from pypto_serving.worker.executor import DeviceExecutor, Prediction
+from pypto_serving.worker.model_source import ModelSource
+from pypto_serving.worker.npu.device import KernelDevice
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, kernel_shape
+from pypto_serving.worker.npu.self_check import find_mismatch
+
+log = logging.getLogger(__name__)
+
+
+class NpuExecutor(DeviceExecutor[KernelDevice]):
+    kernels: KernelDecoder  # set by `compile`
+
+    def __init__(self, config: EngineConfig, source: ModelSource, device: KernelDevice, dtype: torch.dtype) -> None:
+        super().__init__(config, source, device, dtype)
+        plain_decoder = "--backend cpu" if device.simulated else "--kernels torch"
+        self._fallback = f"{plain_decoder} runs the plain decoder instead."
+        positions = config.max_model_len or self.shape.rope.max_positions
+        try:
+            self._kernel_shape = kernel_shape(self.shape, self.limits.block_size, positions)
+            self._kernel_shape.check_step(self.limits.max_num_batched_tokens, self.limits.max_num_seqs)
+        except ValueError as error:
+            raise StartupError(f"For the PyPTO kernels, {error}. {self._fallback}") from error
+        device.check_toolchain()  # before the weights, which take minutes to load
+
+    @property
+    def description(self) -> str:
+        return f"the PyPTO kernels on {self.device.name}"
+
+    @property
+    def max_slots(self) -> int:
+        return MAX_ELEMENTS // self.shape.kv_width  # one layer's keys are one tensor
+
+    def compile(self) -> None:
+        from pypto_serving.kernels.programs import build_programs
+
+        log.info("Compiling the kernels")
+        started = time.monotonic()
+        self.kernels = KernelDecoder(self.model, build_programs(self._kernel_shape), self.device)
+        try:
+            for program in self.kernels.programs:
+                self.device.compile(program)
+            if not self.device.simulated:
+                self.check_kernels()
+        except ProgramError as error:
+            raise StartupError(f"{error}\n{self._fallback}") from error
+        log.info("The kernels were ready in %.0f s", time.monotonic() - started)
+
+    def check_kernels(self) -> None:
+        """Refuse to serve unless every program agrees with the plain decoder on this device."""
+        mismatch = find_mismatch(self.kernels, self.limits.block_size)
+        if mismatch:
+            raise StartupError(f"On {self.device.name}, {mismatch}, so the output would be wrong. {self._fallback}")
+
+    def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
+        return self.kernels.forward(batch, cache)
+
+    def warm_up(self, widest: StepPlan, deepest: StepPlan) -> None:
+        if self.device.simulated:
+            # Neither more layers nor a longer context allocate more, and interpreting them would take minutes.
+            self.rehearse(widest, num_layers=1)
+        else:
+            super().warm_up(widest, deepest)
+        # The decode program has a workspace of its own.
+        decodes = [replace(chunk, token_ids=chunk.token_ids[:1]) for chunk in widest.chunks]
+        self.rehearse(StepPlan(decodes, widest.sampled, len(decodes)), num_layers=1)
+
+    def close(self) -> None:
+        vars(self).pop("kernels", None)
+        super().close()

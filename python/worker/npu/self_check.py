@@ -1,0 +1,90 @@
+"""Compare each program with the plain decoder, on the model's own first layer.
+
+A card runs code that the interpreter never sees: generated C++, the vendor's compiler and a parallel scheduler.
+"""
+
+import itertools
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from pypto_serving.core.page_pool import pages_for
+from pypto_serving.core.plan import Chunk
+from pypto_serving.model.batch import build_batch
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder
+
+# Relative error. Rounding to bf16 gives about 0.01; a wrong mask, page or head gives several times this.
+TOLERANCE = 0.1
+
+# Each request's (cached, new) tokens: enough for several tiles of rows and blocks of keys, with ragged ends.
+_STEPS = {
+    "prefill": [(1000, 131), (0, 5), (17, 1)],
+    "decode": [(1100, 1), (0, 1), (128, 1)],
+}
+
+
+def find_mismatch(kernels: KernelDecoder, block_size: int) -> str | None:
+    """Launch every program, and describe the first result that is wrong."""
+    for what, error in measure_errors(kernels, block_size):
+        if not error <= TOLERANCE:  # NaN too
+            return f"{what} is {error:.0%} away from the plain decoder's"
+    return None
+
+
+def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[str, float]]:
+    model, device = kernels.model, kernels.device
+    generator = torch.Generator().manual_seed(0)
+
+    def fetch(tensor: torch.Tensor) -> torch.Tensor:
+        return device.download(tensor).wait().to(torch.float32, copy=True)
+
+    # The layer's reference runs on the host in float32, so it shares neither the card's faults nor bf16's rounding.
+    reference = replace(model, cos=fetch(model.cos), sin=fetch(model.sin))
+    layer = model.weights.layers[0]
+    layer = replace(layer, **{name: fetch(weight) for name, weight in vars(layer).items() if weight is not None})
+
+    for name, spans in _STEPS.items():
+        chunks = _make_chunks(spans, len(model.cos), model.shape.vocab_size, block_size, generator)
+        batch, host_batch = build_batch(chunks, block_size, device.upload), build_batch(chunks, block_size)
+        slots = sum(len(chunk.pages) for chunk in chunks) * block_size
+        cache = device.upload(torch.randn(1, 2, slots, model.shape.kv_width, generator=generator).bfloat16())
+        wanted_cache = fetch(cache)[0]
+
+        embedded = kernels.embed(batch)
+        before = fetch(model.weights.embedding.index_select(0, batch.token_ids))
+        yield "the embedding kernel's output", _error(fetch(embedded.hidden), before)
+
+        hidden = kernels.run_layers(embedded, batch, cache)
+        wanted = reference.layer(before, layer, host_batch, wanted_cache[0], wanted_cache[1]) - before
+        added = fetch(hidden) - before
+        for start, end in itertools.pairwise(batch.host_query_starts):
+            yield f"the {name} kernel's output", _error(added[start:end], wanted[start:end])
+        for got, expected in zip(fetch(cache)[0], wanted_cache, strict=True):
+            yield f"the {name} kernel's KV cache", _error(got[host_batch.slots], expected[host_batch.slots])
+
+        prediction = kernels.predict(hidden, batch.sample_rows)
+        logits = fetch(prediction.logits)
+        sampled = hidden.index_select(0, batch.sample_rows).bfloat16()
+        yield "the head kernel's output", _error(logits, fetch(model.logits(sampled)))
+        yield "the head kernel's greedy pick", float((fetch(prediction.greedy) != logits.argmax(-1)).any())
+
+
+def _make_chunks(
+    spans: list[tuple[int, int]], positions: int, vocab_size: int, block_size: int, generator: torch.Generator
+) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    used_pages = 0
+    for cached, new in spans:
+        count = min(new, positions)
+        start = min(cached, positions - count)
+        pages = range(used_pages, used_pages + pages_for(start + count, block_size))
+        used_pages = pages.stop
+        token_ids = torch.randint(vocab_size, (count,), generator=generator).tolist()
+        chunks.append(Chunk(start, token_ids, array("i", reversed(pages)), samples=True))
+    return chunks
+
+
+def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    return float((got - wanted).norm() / wanted.norm().clamp(min=1e-20))
