@@ -194,7 +194,7 @@ def _attend(
         k, v = _gather_block(plan, cache, request, kv_head, keys)
         tile_whole_rows(height, max(plan.block, plan.head_dim))
         CubeTile((cube_rows, cube_rows), (128, 128), (256, 256)).apply()
-        scores = [pypto.matmul(tile.load(), k, FP32, b_trans=True) * plan.head_dim**-0.5 for tile in tiles]
+        scores = [_score(tile, k, keys) for tile in tiles]
         if causal:
             mask = causal.mask(keys)
             scores = [score + mask for score in scores]
@@ -206,6 +206,13 @@ def _attend(
         if pypto.cond(pypto.is_loop_end(block)):
             for softmax, tile in zip(sums, tiles, strict=True):
                 tile.store(softmax.result())
+
+
+def _score(tile: _QueryTile, k: Tensor, keys: RowTile) -> Tensor:
+    products = pypto.matmul(tile.load(), k, FP32, b_trans=True)
+    # The view carries the valid rows and keys from the cube's tiles to the vector tiles.
+    products = pypto.view(products, products.shape, [0, 0], valid_shape=[tile.rows.valid, keys.valid])
+    return products * k.shape[1] ** -0.5
 
 
 def _gather_block(

@@ -18,11 +18,12 @@ from pypto_lib.program import Arguments, Program
 from pypto_lib.scratch import run_directory
 from pypto_lib.tracing import compiler_lock, trace
 
-# The first pass that tiles the graph, and the last before code generation.
-CHECKED_PASSES = ("ExpandFunction", "CodegenPreproc")
+# The pass that tiles the graph, the last after which PyPTO compares whole tensors and not one corner, and the last.
+CHECKED_PASSES = ("ExpandFunction", "InferDynShape", "CodegenPreproc")
 
 _PASS_TOLERANCE = [1e-2, 1e-2]  # relative and absolute: tiling reorders sums, which can move a bf16 by one step
 _ANYTHING_GOES = [1e9, 1e9]
+_FLOAT_DTYPES = {"DT_BF16": torch.bfloat16, "DT_FP32": torch.float32}
 
 
 def interpret(program: Program, arguments: Arguments, *, check_passes: Sequence[str] = ()) -> None:
@@ -68,7 +69,11 @@ def _check_verdicts(program: Program, report: Path, passes: Sequence[str]) -> No
     ctypes.CDLL(None).fflush(None)  # its reports are still open
     with (report / "verify_result_brief.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["passName"] != "tensor_graph"]
-    problems = {f"{row['verifyType']} differs after {row['passName']}" for row in rows if row["verifyResult"] != "PASS"}
+    problems = {
+        f"{row['verifyType']} differs after {row['passName']}"
+        for row in rows
+        if row["verifyResult"] != "PASS" or _gained_nan(report, row)
+    }
     problems |= {
         f"nothing was compared after {name}"
         for name in passes
@@ -78,3 +83,13 @@ def _check_verdicts(program: Program, report: Path, passes: Sequence[str]) -> No
     problems |= {line[:300] for line in log if line.startswith(("[VERIFY]", "Errcode"))}
     if problems:
         raise PassMismatchError("\n".join([f"Lowering changed {program.name}:", *sorted(problems)]))
+
+
+def _gained_nan(report: Path, row: dict[str, str]) -> bool:
+    """To PyPTO, a NaN is equal to anything."""
+    dtype = _FLOAT_DTYPES.get(row["outputDtype"])
+    dumps = [report / row["passName"] / row[column] for column in ("outputTensor", "goldenTensor")]
+    if dtype is None or not all(dump.exists() for dump in dumps):  # an empty tensor is not dumped
+        return False
+    lowered, written = (torch.frombuffer(bytearray(dump.read_bytes()), dtype=dtype).isnan() for dump in dumps)
+    return lowered.shape == written.shape and bool((lowered & ~written).any())

@@ -1,0 +1,32 @@
+from dataclasses import replace
+
+import pytest
+
+from pypto_serving.kernels.shape import KernelShape
+
+SHAPE = KernelShape(5120, 17_408, 40, 8, 128, 151_936, 40_960, qk_norm=True, eps=1e-6, page_size=128)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(page_size=8), "block size must be one of 16, 32, 64, 128, 256, not 8"),
+        (dict(kv_heads=7), "cannot share"),
+        (dict(hidden=100), "hidden size must be a multiple of 16"),
+        (dict(hidden=16_384), "hidden size .* at most 8192"),
+        (dict(mlp=65_536), "MLP size"),
+        (dict(head_dim=48), "head size must be a multiple of 32"),
+        (dict(vocab=500_000), "embedding may have at most"),
+    ],
+)
+def test_sizes_that_cannot_work_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        replace(SHAPE, **change)
+
+
+def test_a_step_is_limited_by_what_a_tensor_can_hold():
+    SHAPE.check_step(419_430, 14_134)
+    with pytest.raises(ValueError, match="at most 419430 tokens"):
+        SHAPE.check_step(419_431, 1)
+    with pytest.raises(ValueError, match="at most 14134 requests"):
+        SHAPE.check_step(20_000, 14_135)

@@ -1,0 +1,103 @@
+"""Run the kernels and the float32 plain decoder on the same seeded weights."""
+
+from array import array
+from dataclasses import dataclass, replace
+
+import torch
+
+from pypto_serving.core.page_pool import pages_for
+from pypto_serving.core.plan import Chunk
+from pypto_serving.model.batch import build_batch
+from pypto_serving.model.decoder import PlainDecoder
+from pypto_serving.model.shape import parse_shape
+from pypto_serving.model.weights import load_weights
+from pypto_serving.worker.npu.ascend import AscendDevice
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, kernel_shape
+from pypto_serving.worker.npu.simulator import SimulatorDevice
+from support.checkpoints import TINY_LLAMA, TINY_QWEN3
+
+# Relative error of the worst row. One rounding to bf16 costs up to 0.004, and a layer has about eight in a row.
+TOLERANCE = 0.02
+
+QWEN3 = TINY_QWEN3 | dict(num_hidden_layers=1, max_position_embeddings=4096)
+LLAMA = TINY_LLAMA | dict(num_hidden_layers=1, max_position_embeddings=4096, rms_norm_eps=1e-5)
+
+
+def make_device(platform, **options):
+    return SimulatorDevice(8 << 30, **options) if platform == "a2a3sim" else AscendDevice(0)
+
+
+def row_error(got, wanted):
+    """NaN counts as infinitely wrong."""
+    return float(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).nan_to_num(torch.inf).max())
+
+
+class SeededCheckpoint:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def read_into(self, name, destination):
+        mean, deviation = (1, 0.2) if destination.dim() == 1 else (0, destination.shape[1] ** -0.5)
+        destination.copy_(torch.empty(destination.shape).normal_(mean, deviation, generator=self.generator).bfloat16())
+
+
+@dataclass
+class LayerErrors:
+    update: float  # of what the layer adds to the residual stream
+    cache: float  # of the rows it writes
+    stray_writes: int
+
+    def assert_small(self):
+        assert self.update < TOLERANCE and self.cache < TOLERANCE and not self.stray_writes, self
+
+
+class Rig:
+    def __init__(self, device, settings=QWEN3, page_size=16):
+        from pypto_serving.kernels.programs import build_programs
+
+        self.device, self.page_size = device, page_size
+        self.shape = shape = parse_shape(settings)
+        tables = shape.rope.tables(shape.head_dim, shape.rope.max_positions)
+        self.reference = PlainDecoder(shape, load_weights(SeededCheckpoint(), shape, torch.empty), *tables)
+        weights = load_weights(SeededCheckpoint(), shape, lambda size: device.allocate(size, torch.bfloat16))
+        model = PlainDecoder(shape, weights, *map(device.upload, tables))
+        self.kernel_shape = kernel_shape(shape, page_size, shape.rope.max_positions)
+        self.kernels = KernelDecoder(model, build_programs(self.kernel_shape), device)
+
+    def fetch(self, tensor):
+        return self.device.download(tensor).wait()
+
+    def chunks(self, spans):
+        """A request for each (cached, new) pair, on shuffled pages. Page 0, the table's padding, is nobody's."""
+        torch.manual_seed(0)
+        counts = [pages_for(cached + new, self.page_size) for cached, new in spans]
+        pages = (torch.randperm(sum(counts) + 2) + 1)[: sum(counts)].split(counts)
+        return [
+            Chunk(cached, torch.randint(self.shape.vocab_size, (new,)).tolist(), array("i", own.tolist()), True)
+            for (cached, new), own in zip(spans, pages, strict=True)
+        ]
+
+    def run_layer(self, spans, *, residual=None, sabotage=lambda batch: batch):
+        """Every slot that holds no context starts as NaN, so that using one cannot go unnoticed."""
+        chunks, size = self.chunks(spans), self.page_size
+        cache = torch.full((2, (sum(len(chunk.pages) for chunk in chunks) + 3) * size, self.shape.kv_width), torch.nan)
+        for chunk in chunks:
+            slots = (torch.tensor(chunk.pages)[:, None] * size + torch.arange(size)).flatten()[: chunk.start]
+            cache[:, slots] = torch.randn(2, chunk.start, self.shape.kv_width).bfloat16().float()
+        device_cache = self.device.upload(cache.bfloat16()[None])
+        host_batch, batch = build_batch(chunks, size), sabotage(build_batch(chunks, size, self.device.upload))
+        hidden = torch.randn(len(batch.token_ids), self.shape.hidden_size) if residual is None else residual
+
+        embedded = replace(self.kernels.embed(batch), hidden=self.device.upload(hidden.clone()))
+        got = self.fetch(self.kernels.run_layers(embedded, batch, device_cache))
+        got_cache = self.fetch(device_cache)[0].float()
+        wanted = self.reference.layer(hidden, self.reference.weights.layers[0], host_batch, *cache)
+
+        written = host_batch.slots.long()
+        changed = ~torch.isclose(got_cache, cache, rtol=0, atol=0, equal_nan=True)
+        changed[:, written] = False
+        return LayerErrors(
+            row_error(got - hidden, wanted - hidden),
+            row_error(got_cache[:, written], cache[:, written]),
+            int(changed.sum()),
+        )

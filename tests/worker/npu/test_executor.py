@@ -1,0 +1,73 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.registration import register_model
+from pypto_serving.worker.backends import create_executor
+
+
+def create(model, platform, **options):
+    return create_executor(EngineConfig(model=model, platform=platform, **options), model)
+
+
+def compiled(model, platform, **options):
+    executor = create(model, platform, **options)
+    executor.load_weights()
+    executor.compile()
+    return executor
+
+
+@pytest.mark.parametrize("max_model_len", [2, 512])
+def test_the_start_up_check_passes(platform, tiny_qwen3, max_model_len):
+    compiled(tiny_qwen3, platform, max_model_len=max_model_len).check_kernels()
+
+
+def test_the_start_up_check_passes_without_the_qk_norm(platform, tiny_llama):
+    compiled(tiny_llama, platform, block_size=16).check_kernels()
+
+
+@pytest.mark.parametrize(
+    ("program", "argument", "spoil", "named"),
+    [
+        ("prefill", "mask", torch.zeros_like, "prefill kernel's output"),
+        ("decode", "sin", torch.neg, "decode kernel's"),
+        ("decode", "down", lambda weight: weight * torch.nan, "decode kernel's output"),
+        ("head", "sample_rows", torch.zeros_like, "head kernel's output"),
+    ],
+)
+def test_the_start_up_check_refuses_a_wrong_kernel(platform, tiny_qwen3, monkeypatch, program, argument, spoil, named):
+    executor = compiled(tiny_qwen3, platform)
+    launch = executor.device.launch
+
+    def faulty(launched, arguments):
+        launch(launched, arguments | ({argument: spoil(arguments[argument])} if launched.name == program else {}))
+
+    monkeypatch.setattr(executor.device, "launch", faulty)
+    with pytest.raises(StartupError, match=f"{named}.*runs the plain decoder instead"):
+        executor.check_kernels()
+
+
+def test_a_block_size_that_the_kernels_cannot_use_is_refused(platform, tiny_qwen3):
+    with pytest.raises(StartupError, match=r"block size must be one of 16, .*not 24"):
+        create(tiny_qwen3, platform, block_size=24)
+
+
+def test_the_page_count_stops_short_of_the_element_limit(platform, tiny_qwen3):
+    executor = create(tiny_qwen3, platform)
+    executor.shape = replace(executor.shape, num_kv_heads=8, head_dim=128)
+    assert executor.facts.max_pages == 2**31 // (128 * 1024) - 1
+
+
+@pytest.mark.sim
+def test_the_simulator_reports_the_tensors_of_a_step_and_not_the_interpreters_memory(tiny_qwen3):
+    config = EngineConfig(model=tiny_qwen3, platform="a2a3sim", max_num_batched_tokens=256, max_num_seqs=2)
+    executor = create_executor(config, tiny_qwen3)
+    memory = register_model(config, executor).memory
+    # Two float32 residual streams, RoPE rows, bf16 queries and attention outputs; then the warm-up's one page.
+    tensors = 256 * (2 * 128 * 4 + 64 * 4 + 2 * 640 * 2) + 2 * 128 * 128 * 2
+    assert tensors <= memory.activation_bytes < 1.1 * tensors
+    executor.close()
+    assert executor.read_memory().held == 0
