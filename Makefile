@@ -9,8 +9,9 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 run: $(VENV)/.serving
 	$(BIN)/pypto-serve --model "$(MODEL)" --backend cpu $(ARGS)
 
+# One thread each: the processes would otherwise spin against each other.
 test: $(VENV)/.developing
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.developing
 	$(BIN)/pytest -m "slow and not npu" $(ARGS)

@@ -48,6 +48,11 @@ class Option:
             return "one of " + ", ".join(self.choices)
         if value == "":
             return "non-empty"
+        if isinstance(value, str):
+            return None if value == value.encode(errors="replace").decode() else "valid Unicode"
+        return self._range_fault(value)
+
+    def _range_fault(self, value: Any) -> str | None:
         if isinstance(value, float) and not math.isfinite(value):
             return "finite"
         if self.above is not None and value <= self.above:
