@@ -48,6 +48,10 @@ class LLM:
         """Like `generate`, a piece at a time. Closing the generator aborts whatever is unfinished."""
         return self._run(self._frontend.prepare(prompts, params))
 
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. False, with nothing done, while a stream is unfinished."""
+        return self._engine.reset_prefix_cache()
+
     def close(self) -> None:
         """Give back the weights and the KV cache."""
         self._unavailable = "The engine has been shut down."
@@ -83,6 +87,8 @@ class LLM:
                         del unfinished[output.request_id]
                         self._engine.abort(output.request_id)
                     yield delta
+            while self._engine.has_work and not self._unavailable:  # pages may be on their way to the disk
+                self._engine.step()
         finally:
             self._busy = False
             for request_id in unfinished:

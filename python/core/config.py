@@ -48,6 +48,26 @@ class EngineConfig:
         None, "Tokens in a KV page. Default: 128 on the NPU, 16 on the CPU.", at_least=1, at_most=4096
     )
 
+    enable_prefix_caching: bool = option(True, "Reuse the KV pages of prompts that start alike.")
+    swap_space: float | None = option(
+        None,
+        "Host memory for preempted requests' pages and evicted prefixes; 0 recomputes. Default: 4 with a card, else 1.",
+        metavar="GIB",
+        at_least=0,
+        at_most=1 << 20,
+    )
+    kv_offload_dir: str | None = option(None, "Also keep prefixes in this folder, across restarts.", metavar="FOLDER")
+    kv_offload_size: float = option(16.0, "Most that the folder may hold.", metavar="GIB", above=0, at_most=1 << 30)
+    restore_max_wait: float = option(
+        60.0, "How long a restore waits for room before its request is recomputed.", metavar="SECONDS", at_least=0
+    )
+
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "`priority` orders requests by their `priority`, lowest first, and then by arrival."
+    )
+    max_queue_passes: int = option(
+        16, "How many later requests may pass one that does not fit yet; 0 is strict order.", at_least=0
+    )
     max_num_batched_tokens: int | None = option(
         None, "Most tokens in one step. Default: 2048 on a card, 512 on the CPU, 256 on a2a3sim.", at_least=1
     )
@@ -60,9 +80,12 @@ class EngineConfig:
     steps_in_flight: int = option(2, "2 plans each step while the one before it runs.", at_least=1, at_most=2)
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, os.PathLike):
-            object.__setattr__(self, "model", os.fspath(self.model))
+        for name in ("model", "kv_offload_dir"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
         check_options(self)
+        if self.kv_offload_dir and (self.swap_space == 0 or not self.enable_prefix_caching):
+            raise ConfigError("--kv-offload-dir needs prefix caching, and some --swap-space to pass pages through.")
         if self.backend == "cpu" and self.platform:
             raise ConfigError(f"--platform {self.platform} belongs to the NPU backend; drop it or --backend cpu.")
         if self.platform == "a2a3sim" and self.kernels == "torch":

@@ -1,20 +1,46 @@
 """The engine loop: plan a step, launch it, and hand out the tokens of the step before."""
 
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Protocol
+
 from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.disk_tier import DiskTier
 from pypto_serving.core.executor import Executor, Step
+from pypto_serving.core.memory_budget import GIB
 from pypto_serving.core.page_pool import PagePool
 from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.registration import Registration
-from pypto_serving.core.request import FinishReason, NewRequest, Request, TokenOutput, check_prompt
+from pypto_serving.core.request import FirstTokenFacts, NewRequest, Request, TokenOutput, check_prompt
 from pypto_serving.core.scheduler import Scheduler
+from pypto_serving.core.stats import EngineStats
+from pypto_serving.core.tiers import LowerTiers
+
+_POLL_SECONDS = 0.0005
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, executor: Executor, registration: Registration) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor, registration: Registration, clock: Clock = time):
         self.registration = registration
         self.pool = PagePool(registration.num_kv_pages)
-        self.scheduler = Scheduler(executor.limits, self.pool, config.long_prefill_token_threshold)
+        self._stats = EngineStats()
+        cache = PrefixCache(self.pool, executor.limits.block_size, config.enable_prefix_caching)
+        disk = None
+        if config.kv_offload_dir:
+            folder = Path(config.kv_offload_dir).expanduser()
+            disk = DiskTier(folder, int(config.kv_offload_size * GIB), executor.kv_identity())
+        self.tiers = LowerTiers(executor, cache, registration.num_host_pages, disk, self._stats)
+        self.scheduler = Scheduler(config, executor.limits, cache, self.tiers, self._stats)
         self._executor = executor
+        self._clock = clock
         self._overlap = config.steps_in_flight > 1
         self._requests: dict[int, Request] = {}
         self._in_flight: tuple[StepPlan, Step] | None = None
@@ -22,21 +48,35 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests or self._in_flight or self._outputs)
+        return bool(self._requests or self._in_flight or self._outputs or self.tiers.mover.busy)
+
+    @property
+    def stats(self) -> EngineStats:
+        self._stats.num_running = len(self.scheduler.running)
+        self._stats.num_waiting = len(self._requests) - len(self.scheduler.running)
+        self._stats.kv_usage = self.pool.num_held / self.pool.num_pages
+        return self._stats
 
     def add(self, new: NewRequest) -> None:
         check_prompt(new.prompt_token_ids, self.registration.max_model_len, self.registration.vocab_size)
         request = self._requests[new.request_id] = Request(new, self.registration.max_model_len)
-        self.scheduler.add(request)
+        self.scheduler.add(request, self._clock.monotonic())
 
     def abort(self, request_id: int) -> None:
         """End a request now. One that has already ended is left alone."""
         if request := self._requests.get(request_id):
-            self._finish(request, [], "abort")
+            self._outputs.append(TokenOutput(request_id, [], "abort"))
+            self._finish(request)
 
     def step(self) -> list[TokenOutput]:
-        plan = self.scheduler.plan()
-        step = self._executor.launch(plan) if plan.chunks else None
+        plan = self.scheduler.plan(self._clock.monotonic())
+        step = None
+        if plan.chunks:
+            step = self._executor.launch(plan)
+            self._stats.computed_tokens += plan.num_tokens
+            self.scheduler.publish_launched()
+        elif self._in_flight is None and not self._outputs:
+            self._clock.sleep(_POLL_SECONDS)  # everything waits for a copy or a deadline
         # The device is busy with the new forward pass while we wait here, and its sampler then sees every token.
         self._collect()
         if step is not None:
@@ -44,15 +84,34 @@ class Engine:
             self._in_flight = plan, step
             if not self._overlap or step.done():
                 self._collect()
+        self.scheduler.save_ahead()
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def reset_prefix_cache(self, force: bool = False) -> bool:
+        """Forget every cached page. Refused while requests are live, unless forced: they then start over."""
+        if self._requests and not force:
+            return False
+        self._collect()
+        self.scheduler.requeue_all()
+        self.pool.forget_keys()
+        self.tiers.reset()
+        return True
+
     def audit(self) -> None:
-        """Raise if the pool and the requests disagree about any page."""
-        self.pool.audit(page for request in self._requests.values() for page in request.pages)
+        """Raise if the pools, the requests and the copies in flight disagree about any page."""
+        tiers, requests = self.tiers, self._requests.values()
+        owned = [page for request in requests for page in request.pages]
+        self.pool.audit(owned, tiers.mover.pinned(self.pool))
+        tiers.host.audit([*tiers.owned_slots(), *self.scheduler.restores.owned_slots()], tiers.mover.pinned(tiers.host))
+        owners = Counter(owned)
+        if any(owners[page] > 1 for request in requests for page in request.pages[request.num_published :]):
+            raise AssertionError("a page that may still be written has two owners")
 
     def close(self) -> None:
         self._in_flight = None
+        if self.tiers.disk is not None:
+            self.tiers.disk.close()
         self._executor.close()
 
     def _collect(self) -> None:
@@ -60,17 +119,17 @@ class Engine:
             return
         (plan, step), self._in_flight = self._in_flight, None
         for request, token_id in zip(plan.sampled, step.result(), strict=True):
-            request.num_pending -= 1
             if request.finished:
                 continue
-            if reason := request.append(token_id):
-                self._finish(request, [token_id], reason)
-            else:
-                self._outputs.append(TokenOutput(request.id, [token_id]))
+            output = TokenOutput(request.id, [token_id], request.append(token_id))
+            if len(request.token_ids) == request.num_prompt_tokens + 1:
+                output.first = FirstTokenFacts(request.num_cached_tokens, request.queue_seconds or 0.0)
+            self._outputs.append(output)
+            if output.finish_reason:
+                self._finish(request)
 
-    def _finish(self, request: Request, token_ids: list[int], reason: FinishReason) -> None:
-        """The one way a request ends."""
+    def _finish(self, request: Request) -> None:
+        """The one way a request ends, once its final output is queued."""
         request.finished = True
         del self._requests[request.id]
         self.scheduler.remove(request)
-        self._outputs.append(TokenOutput(request.id, token_ids, reason))

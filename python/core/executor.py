@@ -1,5 +1,6 @@
 """The contract between the engine and whatever runs the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +21,7 @@ class ModelFacts:
     weight_bytes: int
     page_bytes: int
     max_pages: int  # the most that the executor can address
+    default_swap_bytes: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class MemoryUsage:
     free: int
     held: int = 0
     peak: int = 0
+
+
+class Copy(Protocol):
+    """Pages being copied in the background."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> None:
+        """Wait for the end; raises if the copy failed."""
 
 
 class Step(Protocol):
@@ -69,7 +80,22 @@ class Executor(Protocol):
     def allocate_pages(self, count: int) -> None:
         """Make the KV cache, or raise MemoryError and hold nothing more than before."""
 
+    def allocate_host_pages(self, count: int) -> None:
+        """Make the host pages, called slots, that device pages are copied to and from."""
+
     def launch(self, plan: StepPlan) -> Step: ...
+
+    def export_pages(self, pages: Sequence[int], slots: Sequence[int]) -> Copy:
+        """Copy to the host, after the steps launched so far and beside later ones."""
+
+    def import_pages(self, slots: Sequence[int], pages: Sequence[int]) -> Copy:
+        """Copy to the device, after the steps launched so far and beside later ones."""
+
+    def host_page(self, slot: int) -> memoryview:
+        """A host page's bytes, to read or write."""
+
+    def kv_identity(self) -> str:
+        """Text that differs whenever the same tokens would give other bytes in a page."""
 
     def close(self) -> None:
         """Give back everything allocated. Safe at any point of start-up."""

@@ -7,6 +7,7 @@ import msgspec
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
+from pypto_serving.core.stats import EngineStats
 
 
 class Start(msgspec.Struct, tag=True):
@@ -31,10 +32,19 @@ class Failed(msgspec.Struct, tag=True, array_like=True):
 
 class StepOutputs(msgspec.Struct, tag=True, array_like=True):
     outputs: list[TokenOutput]
+    stats: EngineStats
 
 
-Command = NewRequest | Abort
-Report = Ready | Failed | StepOutputs
+class ResetPrefixCache(msgspec.Struct, tag=True, array_like=True):
+    force: bool
+
+
+class ResetAnswer(msgspec.Struct, tag=True, array_like=True):
+    succeeded: bool
+
+
+Command = NewRequest | Abort | ResetPrefixCache
+Report = Ready | Failed | StepOutputs | ResetAnswer
 
 LENGTH = struct.Struct("<I")
 

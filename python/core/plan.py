@@ -3,11 +3,12 @@
 from array import array
 from dataclasses import dataclass, field
 
+import msgspec
+
 from pypto_serving.core.request import Request
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(msgspec.Struct, gc=False):
     """Consecutive tokens of one request.
 
     A negative id, `~i`, stands for the i-th token that the step before samples; the host has yet to see it.
@@ -32,13 +33,13 @@ class StepPlan:
     def add(self, request: Request, count: int) -> None:
         """Take the request's next `count` tokens, and advance it as if they had run."""
         start = request.num_computed
-        token_ids = request.token_ids[start : start + count]
+        end = request.num_computed = start + count
+        token_ids = request.token_ids[start:end]
         if len(token_ids) < count:
             token_ids.append(~request.sample_index)
-        request.num_computed += count
-        samples = request.num_computed == request.num_known
+        samples = end == request.num_known
         if samples:
-            request.num_pending += 1
+            request.num_known += 1
             request.sample_index = len(self.sampled)
             self.sampled.append(request)
         self.chunks.append(Chunk(start, token_ids, request.pages, samples))

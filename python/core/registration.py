@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.executor import Executor, StepLimits
-from pypto_serving.core.memory_budget import MemoryBudget, format_bytes
+from pypto_serving.core.memory_budget import GIB, MemoryBudget, format_bytes
 from pypto_serving.core.page_pool import pages_for
 from pypto_serving.core.plan import Chunk, StepPlan
 from pypto_serving.core.request import NewRequest, Request
@@ -27,6 +27,7 @@ class Registration:
     max_model_len: int
     limits: StepLimits
     num_kv_pages: int
+    num_host_pages: int
     page_bytes: int
     memory: MemoryBudget
 
@@ -67,8 +68,32 @@ def _register(config: EngineConfig, executor: Executor) -> Registration:
     if capacity < length:
         log.warning("The model allows %d tokens a request, but only %d fit: using that as the limit", length, capacity)
     return Registration(
-        executor.description, facts.vocab_size, min(length, capacity), limits, num_pages, facts.page_bytes, budget
+        executor=executor.description,
+        vocab_size=facts.vocab_size,
+        max_model_len=min(length, capacity),
+        limits=limits,
+        num_kv_pages=num_pages,
+        num_host_pages=_allocate_host_pages(config, executor),
+        page_bytes=facts.page_bytes,
+        memory=budget,
     )
+
+
+def _allocate_host_pages(config: EngineConfig, executor: Executor) -> int:
+    facts = executor.facts
+    num_bytes = facts.default_swap_bytes if config.swap_space is None else int(config.swap_space * GIB)
+    count = num_bytes // facts.page_bytes
+    if config.swap_space and not count:
+        raise StartupError(
+            f"--swap-space is less than one page of {format_bytes(facts.page_bytes)}; raise it or use 0."
+        )
+    if count:
+        try:
+            executor.allocate_host_pages(count)
+        except MemoryError as error:
+            raise StartupError(f"The host refused {format_bytes(num_bytes)} ({error}). Lower --swap-space.") from error
+        log.info("Swap space: %d pages", count)
+    return count
 
 
 def _check_weights_fit(config: EngineConfig, executor: Executor) -> None:

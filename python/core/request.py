@@ -11,6 +11,7 @@ from pypto_serving.core.errors import InvalidRequestError
 from pypto_serving.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Rank = tuple[int, int]
 
 
 class NewRequest(msgspec.Struct, tag=True, array_like=True):
@@ -20,6 +21,11 @@ class NewRequest(msgspec.Struct, tag=True, array_like=True):
     end_token_ids: frozenset[int] = frozenset()
 
 
+class FirstTokenFacts(msgspec.Struct, array_like=True, gc=False):
+    num_cached_tokens: int
+    queue_seconds: float
+
+
 class TokenOutput(msgspec.Struct, array_like=True, gc=False):
     """What a step added to one request. A request's last output, and no other, has a finish reason."""
 
@@ -27,6 +33,7 @@ class TokenOutput(msgspec.Struct, array_like=True, gc=False):
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     error: str | None = None
+    first: FirstTokenFacts | None = None
 
 
 def check_prompt(token_ids: Sequence[int], max_model_len: int, vocab_size: int, param: str = "prompt") -> None:
@@ -55,15 +62,24 @@ class Request:
         self.token_ids = list(new.prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = min(max_model_len, self.num_prompt_tokens + (new.params.max_tokens or max_model_len))
-        self.pages = array("i")  # an array, so that a step's page table is built by block copies
-        self.num_computed = 0  # tokens whose KV is in the pages, or will be once the steps in flight end
-        self.num_pending = 0  # tokens that steps in flight will sample
-        self.sample_index = 0  # its place among the samples of its latest step
         self.finished = False
 
-    @property
-    def num_known(self) -> int:
-        return len(self.token_ids) + self.num_pending
+        self.num_known = self.num_prompt_tokens  # counts the tokens that steps in flight will sample
+        self.num_computed = 0  # tokens whose KV is in the pages, or will be once the steps in flight end
+        self.sample_index = 0  # its place among the samples of its latest step
+        self.pages = array("i")  # an array, so that a step's page table is built by block copies
+        self.page_keys: list[bytes] = []
+        self.num_published = 0  # leading pages that the prefix cache has been told of
+
+        self.rank: Rank = (0, 0)
+        self.passes_at_arrival = 0
+        self.may_restore = True
+        self.restore_deadline: float | None = None  # set while its restore waits for room
+
+        self.arrived_at = 0.0
+        self.queue_seconds: float | None = None  # this and the next are set when it first runs
+        self.num_cached_tokens = 0
+        self.hit_tokens: dict[str, int] = {}  # by tier
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)

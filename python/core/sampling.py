@@ -1,4 +1,4 @@
-"""What a request asks of the sampler."""
+"""What a request asks for, besides its prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ class SamplingParams:
     top_k: int | None = option(None, "Keep this many tokens; 0 or -1 keeps all.", at_least=-1, at_most=_INT64 - 1)
     seed: int | None = option(None, "Makes sampling repeatable.", at_least=-_INT64, at_most=2 * _INT64 - 1)
     ignore_eos: bool = option(False, "Go on past the model's end tokens.")
+    priority: int = option(0, "Lower runs sooner, under the priority policy.", at_least=-_INT64, at_most=_INT64 - 1)
+    cache_salt: str | None = option(None, "Only requests with the same salt share cached pages.")
     stop: Sequence[str] = ()
     """Strings that end the output and are left out of it. One string counts as a list of one."""
 

@@ -1,83 +1,154 @@
 """Continuous batching: each step spends one token budget on tokens that are known but not yet computed."""
 
-from collections import OrderedDict
+import itertools
+from bisect import insort
+from operator import attrgetter
 
+from pypto_serving.core.admission import Admission
+from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.executor import StepLimits
-from pypto_serving.core.page_pool import PagePool, pages_for
 from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.request import Request
+from pypto_serving.core.restores import Restores
+from pypto_serving.core.stats import EngineStats
+from pypto_serving.core.tiers import LowerTiers
+from pypto_serving.core.waiting import POLICIES, WaitingQueue
 
 
 class Scheduler:
-    def __init__(self, limits: StepLimits, pool: PagePool, long_prefill_token_threshold: int = 0) -> None:
-        self._limits = limits
-        self._pool = pool
-        self._max_chunk = long_prefill_token_threshold or limits.max_num_batched_tokens
-        self.running: list[Request] = []  # oldest first
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
-        self.num_preemptions = 0
+    """A live request is in exactly one of `waiting`, `restores` and `running`."""
 
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = request
+    def __init__(
+        self, config: EngineConfig, limits: StepLimits, cache: PrefixCache, tiers: LowerTiers, stats: EngineStats
+    ) -> None:
+        self.waiting = WaitingQueue(config.max_queue_passes)
+        self.restores = Restores(cache, tiers, config.restore_max_wait, stats)
+        self.running: list[Request] = []  # by rank
+        self._limits = limits
+        self._cache = cache
+        self._pool = cache.pool
+        self._tiers = tiers
+        self._stats = stats
+        self._rank = POLICIES[config.scheduling_policy]
+        self._arrivals = itertools.count()
+        self._max_chunk = config.long_prefill_token_threshold or limits.max_num_batched_tokens
+        self._last_occupancy = (0, 0)
+
+    def add(self, request: Request, now: float) -> None:
+        request.rank = self._rank(request, next(self._arrivals))
+        request.passes_at_arrival = self.waiting.num_passes
+        request.arrived_at = now
+        self.waiting.add(request)
 
     def remove(self, request: Request) -> None:
-        if self.waiting.pop(request.id, None) is None:
+        if request in self.waiting:
+            self.waiting.remove(request)
+        elif request.id not in self.restores.active:
             self.running.remove(request)
-        self._release(request)
+        self.restores.stop_waiting(request)
+        self.restores.end(request)
+        self._tiers.drop_swap(request)
+        self._cache.release(request)
 
-    def plan(self) -> StepPlan:
-        plan = StepPlan()
-        preemptions = self.num_preemptions
-        self._grow_running()
-        for index, request in enumerate(self.running):
-            # One token is kept for each later request, so that a long prompt never stalls a decode.
-            self._add_chunk(plan, request, kept=len(self.running) - index - 1)
-        if self.num_preemptions == preemptions:
-            self._admit(plan)
+    def plan(self, now: float) -> StepPlan:
+        self.restores.poll(now)
+        unhindered = self._grow_running()
+        plan = self._plan_running()
+        if unhindered and (self.waiting.head or self.restores.active):
+            self._admit(plan, now)
         return plan
 
-    def _missing_pages(self, request: Request) -> int:
-        needed = pages_for(min(request.num_known, request.max_length - 1), self._limits.block_size)
-        return needed - len(request.pages)
+    def publish_launched(self) -> None:
+        """The step's pages now count as written: any later step or copy runs after it."""
+        size = self._limits.block_size
+        for request in self.running:
+            if request.num_computed // size > request.num_published:
+                self._cache.publish(request)
 
-    def _grow_running(self) -> None:
-        """Give each running request pages for all it knows, preempting the youngest until they fit."""
-        missing = [self._missing_pages(request) for request in self.running]
-        total = sum(missing)
-        while total > self._pool.num_free:
-            total -= missing.pop()
-            self._preempt(self.running.pop())
-        for request, count in zip(self.running, missing, strict=True):
-            if count:
-                request.pages.extend(self._pool.allocate(count))
+    def save_ahead(self) -> None:
+        self._tiers.save_ahead(len(self.running) + self._limits.max_num_batched_tokens // self._limits.block_size)
+
+    def requeue_all(self) -> None:
+        """Send everything back to the queue with nothing computed. No step may be in flight."""
+        for request in [*self.running, *(restore.request for restore in self.restores.active.values())]:
+            self._requeue(request)
+        self.running.clear()
+        for request in self.waiting:
+            self._tiers.drop_swap(request)
+
+    def _grow_running(self) -> bool:
+        """Give running requests their next pages, making room if need be. True if there was room already."""
+        size = self._limits.block_size
+        # Admission gave each request pages for its whole prompt, so only a decode lacks one, and only one.
+        growing = [
+            request
+            for request in self.running
+            if request.num_computed == len(request.pages) * size and request.num_computed < request.max_length - 1
+        ]
+        had_room = len(growing) <= self._pool.num_free
+        # Pages that a copy will soon release count too, or one shortage would preempt everybody.
+        while len(growing) > self._pool.num_free + self._pool.num_coming:
+            if not self._displace_a_restore():
+                victim = self.running.pop()
+                if growing[-1] is victim:
+                    growing.pop()
+                self._preempt(victim)
+        if count := min(len(growing), self._pool.num_free):  # the others sit out this step
+            for request, page in zip(growing, self._pool.allocate(count), strict=False):
+                request.pages.append(page)
+        return had_room
+
+    def _plan_running(self) -> StepPlan:
+        plan, size = StepPlan(), self._limits.block_size
+        # One token is kept for each request, so that a long prompt never stalls a decode.
+        spare = self._limits.max_num_batched_tokens - len(self.running)
+        for request in self.running:
+            if request.num_known == request.max_length or request.num_computed == len(request.pages) * size:
+                continue  # its last token is in flight, or its next page has yet to be released
+            count = request.num_known - request.num_computed
+            if count > 1:
+                count = min(count, self._max_chunk, 1 + spare)
+                spare -= count - 1
+            plan.add(request, count)
+        return plan
+
+    def _displace_a_restore(self) -> bool:
+        """Restores give way before any running request does. They lose nothing: their source stays where it was."""
+        holders = [restore for restore in self.restores.active.values() if restore.request.pages]
+        if holders:
+            self._requeue(max(holders, key=lambda each: (each.copying_since is None, each.request.rank)).request)
+        return bool(holders)
 
     def _preempt(self, request: Request) -> None:
-        self._release(request)
-        self.waiting[request.id] = request
-        self.waiting.move_to_end(request.id, last=False)
-        self.num_preemptions += 1
+        self._stats.preemptions += 1
+        request.may_restore = True
+        self._tiers.swap_out(request)
+        self._requeue(request)
 
-    def _release(self, request: Request) -> None:
-        self._pool.release(request.pages)
-        del request.pages[:]
-        request.num_computed = 0
+    def _requeue(self, request: Request) -> None:
+        self.restores.end(request)
+        self._cache.release(request)
+        self.waiting.add(request)
 
-    def _admit(self, plan: StepPlan) -> None:
-        while (
-            self.waiting
-            and len(self.running) < self._limits.max_num_seqs
-            and plan.num_tokens < self._limits.max_num_batched_tokens
-        ):
-            request = next(iter(self.waiting.values()))
-            # Pages for the whole prompt: one that could start but not finish would only be preempted.
-            missing = self._missing_pages(request)
-            if missing > self._pool.num_free:
-                return
-            request.pages.extend(self._pool.allocate(missing))
-            self.running.append(self.waiting.pop(request.id))
-            self._add_chunk(plan, request, kept=0)
-
-    def _add_chunk(self, plan: StepPlan, request: Request, kept: int) -> None:
-        if request.num_known < request.max_length:  # otherwise its last token is already in flight
-            budget = self._limits.max_num_batched_tokens - plan.num_tokens - kept
-            plan.add(request, min(request.num_known - request.num_computed, self._max_chunk, budget))
+    def _admit(self, plan: StepPlan, now: float) -> None:
+        self.waiting.wake_overdue(now)
+        occupancy = (self._pool.num_pages - self._pool.num_free, len(self.running) + len(self.restores.active))
+        last_pages, last_slots = self._last_occupancy
+        if self.waiting.head and (occupancy[0] < last_pages or occupancy[1] < last_slots):
+            self.waiting.wake(self.waiting.head)  # what it needs may have shrunk too since it was refused
+        num_slots = self._limits.max_num_seqs - occupancy[1]
+        budget = self._limits.max_num_batched_tokens - plan.num_tokens
+        admission = Admission(
+            self._cache, self._tiers, self.restores, self.waiting, self.running, num_slots, budget, self._max_chunk
+        )
+        for request, count in admission.decide():
+            if request.queue_seconds is None:
+                request.queue_seconds, request.num_cached_tokens = now - request.arrived_at, request.num_computed
+                self._stats.count_lookup(request.num_prompt_tokens if self._cache.enabled else 0, request.hit_tokens)
+            insort(self.running, request, key=attrgetter("rank"))
+            plan.add(request, count)
+        self._last_occupancy = (
+            self._pool.num_pages - self._pool.num_free,
+            len(self.running) + len(self.restores.active),
+        )

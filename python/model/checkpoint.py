@@ -1,5 +1,6 @@
 """Sources of named tensors: a folder of safetensors files, or seeded noise."""
 
+import hashlib
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,10 +22,14 @@ class Checkpoint(Protocol):
 
     def read_into(self, name: str, destination: torch.Tensor) -> None: ...
 
+    def fingerprint(self) -> str:
+        """A digest of the tensors read so far."""
+
 
 class SafetensorsCheckpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, fingerprinted: bool = False) -> None:
         self._folder = folder
+        self._digests: dict[str, str] | None = {} if fingerprinted else None  # hashing 14B weights takes a while
         index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
         if single.exists():
             with _open(single) as file:
@@ -47,6 +52,12 @@ class SafetensorsCheckpoint:
                 f"but config.json implies {list(destination.shape)}."
             )
         destination.copy_(tensor)
+        if self._digests is not None:
+            self._digests[name] = f"{tensor.dtype}:{hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()}"
+
+    def fingerprint(self) -> str:
+        assert self._digests is not None
+        return _digest_of(self._digests)
 
     def _map(self, name: str) -> torch.Tensor:
         if name not in self._files:
@@ -60,10 +71,17 @@ class SafetensorsCheckpoint:
 class DummyCheckpoint:
     """Weights that depend only on their names and shapes, so every executor gets the same model."""
 
+    def __init__(self) -> None:
+        self._shapes: dict[str, str] = {}
+
     def has_distinct_head(self) -> bool:
         return False
 
+    def fingerprint(self) -> str:
+        return _digest_of(self._shapes)
+
     def read_into(self, name: str, destination: torch.Tensor) -> None:
+        self._shapes[name] = f"dummy:{list(destination.shape)}"
         if destination.dim() == 1:
             destination.fill_(1)
             return
@@ -71,6 +89,10 @@ class DummyCheckpoint:
         bound = (3 / destination.shape[1]) ** 0.5  # keeps the variance of a product's input
         for rows in torch.split(destination, 1024):
             rows.copy_(torch.empty(rows.shape).uniform_(-bound, bound, generator=generator).bfloat16())
+
+
+def _digest_of(tensors: dict[str, str]) -> str:
+    return hashlib.sha256("".join(f"{name}={tensors[name]}\n" for name in sorted(tensors)).encode()).hexdigest()
 
 
 def _read_index(index: Path) -> dict[str, Path]:

@@ -65,6 +65,14 @@ class Rope:
             magnitude=given.get("attention_factor", magnitude),
         )
 
+    @property
+    def identity(self) -> str:
+        """All that decides the angles."""
+        ramp = (self.original_positions, self.fast_turns, self.slow_turns, self.whole_ramp)
+        return ",".join(
+            [self.kind, *(repr(float(value)) for value in (self.theta, self.factor, self.magnitude, *ramp))]
+        )
+
     def tables(self, head_dim: int, num_positions: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Cosines and sines, each float32 [num_positions, head_dim / 2]."""
         frequencies = 1.0 / self.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)

@@ -5,21 +5,25 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, HTTPException, Request
 from starlette.responses import Response
 
 from pypto_serving.core.errors import EngineError, InvalidRequestError
 from pypto_serving.server.async_llm import AsyncLLM
-from pypto_serving.server.bodies import ChatBody, CompletionBody, parse_body
+from pypto_serving.server.bodies import ChatBody, CompletionBody, ResetBody, parse_body
+from pypto_serving.server.config import ServerConfig
 from pypto_serving.server.errors import UnknownModelError, install_error_handlers
+from pypto_serving.server.metrics import CONTENT_TYPE, Metrics
 from pypto_serving.server.replies import ChatReply, CompletionReply, Reply
 from pypto_serving.server.responses import EventStream, JsonResponse, unless_client_leaves
 
 
-def create_app(llm: AsyncLLM, model_name: str) -> FastAPI:
+def create_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
+    model_name = config.served_model_name or llm.config.model
     app = FastAPI(title="pypto-serving", docs_url=None, redoc_url=None, default_response_class=JsonResponse)
     install_error_handlers(app)
     registration = llm.frontend.registration
+    metrics = llm.metrics = Metrics(config.metrics_prefix, model_name, llm.config, registration, llm.worker)
     model_card = {
         "id": model_name,
         "object": "model",
@@ -80,5 +84,17 @@ def create_app(llm: AsyncLLM, model_name: str) -> FastAPI:
         facts = asdict(registration)
         limits = facts.pop("limits")
         return {"model": model_name, **facts, **limits, "replicas": [{"pid": llm.worker.pid}]}
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE)
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> dict[str, bool]:
+        flags = (request.query_params.get(name, "") for name in ("force", "reset_running_requests"))  # vLLM's name
+        force = parse_body(await request.body() or b"{}", ResetBody).force
+        if not await llm.reset_prefix_cache(force or any(flag.lower() in ("true", "1") for flag in flags)):
+            raise HTTPException(409, "Requests are using the cache. Try again when idle, or pass force=true.")
+        return {"success": True}
 
     return app

@@ -12,6 +12,7 @@ from pypto_serving.core.errors import EngineError
 from pypto_serving.core.model_folder import locate_model
 from pypto_serving.core.request import TokenOutput
 from pypto_serving.core.sampling import SamplingParams
+from pypto_serving.server.metrics import Metrics, RequestTimer
 from pypto_serving.server.worker_client import WorkerClient
 from pypto_serving.text.choice import Choice
 from pypto_serving.text.conversation import Message
@@ -26,6 +27,7 @@ class AsyncLLM:
 
     def __init__(self, model: "str | PathLike[str] | EngineConfig", **options: Any) -> None:
         self.config = EngineConfig.of(model, **options)
+        self.metrics: Metrics | None = None  # set by whoever serves them
         self._started: tuple[Frontend, WorkerClient] | None = None
 
     async def start(self) -> None:
@@ -78,6 +80,10 @@ class AsyncLLM:
             async for delta in deltas:
                 yield delta
 
+    async def reset_prefix_cache(self, force: bool = False) -> bool:
+        """Forget every cached prefix. False if requests are live, unless forced: they are then recomputed."""
+        return await self.worker.reset_prefix_cache(force)
+
     async def complete(self, choices: Sequence[Choice]) -> list[Completion]:
         async with aclosing(self.run(choices)) as deltas:
             async for _ in deltas:
@@ -89,9 +95,15 @@ class AsyncLLM:
         worker = self.worker
         unfinished = {choice.request.request_id: choice for choice in choices}
         outputs: asyncio.Queue[TokenOutput] = asyncio.Queue()
+        timers = {request_id: RequestTimer(self.metrics, choice) for request_id, choice in unfinished.items()}
+
+        def on_output(output: TokenOutput) -> None:
+            timers[output.request_id].on_output(output)  # here, so that a slow reader does not distort the times
+            outputs.put_nowait(output)
+
         try:
             for choice in choices:
-                worker.submit(choice.request, outputs.put_nowait)
+                worker.submit(choice.request, on_output)
             while unfinished:
                 output = await outputs.get()
                 if output.request_id not in unfinished:
@@ -100,10 +112,12 @@ class AsyncLLM:
                 if delta.finish_reason:
                     del unfinished[output.request_id]
                     worker.abort(output.request_id)
+                    timers[output.request_id].on_finish(delta.finish_reason)
                 yield delta
         finally:
             for request_id in unfinished:
                 worker.abort(request_id)
+                timers[request_id].on_finish("error" if worker.failure else "abort")
 
     def _require_started(self) -> tuple[Frontend, WorkerClient]:
         if self._started is None:

@@ -50,6 +50,8 @@ class GenerationBody(Body):
     seed: int | None = None
     stop: str | list[str] = []
     ignore_eos: bool = False
+    priority: int = 0
+    cache_salt: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -66,6 +68,8 @@ class GenerationBody(Body):
             seed=self.seed,
             stop=self.stop or (),
             ignore_eos=self.ignore_eos,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
         )
 
     def token_limit(self) -> int | None:
@@ -84,6 +88,10 @@ class ChatBody(GenerationBody):
 
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class ResetBody(Body):
+    force: bool = False
 
 
 BodyT = TypeVar("BodyT", bound=Body)

@@ -57,7 +57,12 @@ class Reply(ABC):
     def _usage(self) -> Json:
         prompt = sum(len(choice.request.prompt_token_ids) for choice in self.choices)
         completion = sum(len(choice.token_ids) for choice in self.choices)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.num_cached_tokens for choice in self.choices)},
+        }
 
 
 class CompletionReply(Reply):

@@ -24,7 +24,10 @@ async def serve(llm: AsyncLLM, config: ServerConfig) -> None:
             name = config.served_model_name or llm.config.model
             server = uvicorn.Server(
                 uvicorn.Config(
-                    create_app(llm, name), log_config=None, lifespan="off", timeout_graceful_shutdown=_SECONDS_TO_DRAIN
+                    create_app(llm, config),
+                    log_config=None,
+                    lifespan="off",
+                    timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
                 )
             )
 

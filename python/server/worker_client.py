@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import subprocess
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,21 @@ import msgspec
 
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import EngineError, StartupError
-from pypto_serving.core.messages import LENGTH, Abort, Failed, Ready, Report, Start, StepOutputs, frame
+from pypto_serving.core.messages import (
+    LENGTH,
+    Abort,
+    Failed,
+    Ready,
+    Report,
+    ResetAnswer,
+    ResetPrefixCache,
+    Start,
+    StepOutputs,
+    frame,
+)
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
+from pypto_serving.core.stats import EngineStats
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +40,9 @@ class WorkerClient:
         self.pid = process.pid
         self.failure: str | None = None
         self.ended = asyncio.Event()
+        self.stats = EngineStats()
+        self.on_step: Callable[[int], None] = lambda num_tokens: None
+        self._reset_answers: deque[asyncio.Future[bool]] = deque()
         self._process = process
         self._reader = reader
         self._writer = writer
@@ -68,6 +84,14 @@ class WorkerClient:
         if self._listeners.pop(request_id, None) is not None:
             self._writer.write(frame(Abort(request_id)))
 
+    async def reset_prefix_cache(self, force: bool) -> bool:
+        if self.failure:
+            raise EngineError(self.failure)
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._reset_answers.append(answer)
+        self._writer.write(frame(ResetPrefixCache(force)))
+        return await answer
+
     async def close(self) -> None:
         if self._dispatcher is not None:
             self._dispatcher.cancel()
@@ -76,13 +100,21 @@ class WorkerClient:
         await self._reap()
 
     async def _dispatch(self) -> None:
-        while isinstance(report := await self._receive(), StepOutputs):
-            for output in report.outputs:
-                find = self._listeners.pop if output.finish_reason else self._listeners.get
-                if listener := find(output.request_id, None):
-                    listener(output)
-        assert isinstance(report, Failed)
+        while not isinstance(report := await self._receive(), Failed):
+            if isinstance(report, StepOutputs):
+                self._deliver(report)
+            elif isinstance(report, ResetAnswer) and not (answer := self._reset_answers.popleft()).done():
+                answer.set_result(report.succeeded)
         self._fail(report.reason)
+
+    def _deliver(self, report: StepOutputs) -> None:
+        if num_tokens := report.stats.computed_tokens - self.stats.computed_tokens:
+            self.on_step(num_tokens)
+        self.stats = report.stats
+        for output in report.outputs:
+            find = self._listeners.pop if output.finish_reason else self._listeners.get
+            if listener := find(output.request_id, None):
+                listener(output)
 
     async def _receive(self) -> Report:
         try:
@@ -106,4 +138,7 @@ class WorkerClient:
         listeners, self._listeners = self._listeners, {}
         for request_id, listener in listeners.items():
             listener(TokenOutput(request_id, [], "error", reason))
+        for answer in self._reset_answers:
+            if not answer.done():
+                answer.set_exception(EngineError(reason))
         self.ended.set()

@@ -17,6 +17,7 @@ class Choice:
         self.request = request
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
+        self.num_cached_tokens = 0
         self._tokenizer = tokenizer
         self._unspoken = tokenizer.special_ids | request.end_token_ids
         self._utf8 = _Utf8Decoder(errors="replace")
@@ -27,6 +28,8 @@ class Choice:
         """A stop string finishes the choice before the engine does: the caller then aborts the request."""
         if output.finish_reason in ("abort", "error"):
             raise EngineError(output.error or "The request was aborted.")
+        if output.first:
+            self.num_cached_tokens = output.first.num_cached_tokens
         delta = Delta(self.index)
         for token_id in output.token_ids:
             delta.token_ids.append(token_id)
@@ -45,7 +48,13 @@ class Choice:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        return Completion(self.request.prompt_token_ids, "".join(self._texts), self.token_ids, self.finish_reason)
+        return Completion(
+            self.request.prompt_token_ids,
+            "".join(self._texts),
+            self.token_ids,
+            self.finish_reason,
+            self.num_cached_tokens,
+        )
 
     def _read(self, text: str, delta: Delta) -> None:
         safe, stop, _ = self._stops.feed(text)

@@ -1,11 +1,11 @@
 """What an executor needs of the place its tensors live."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from pypto_serving.core.executor import MemoryUsage, StepLimits
+from pypto_serving.core.executor import Copy, MemoryUsage, StepLimits
 
 
 class Download(Protocol):
@@ -25,6 +25,9 @@ class Device(Protocol):
     @property
     def default_limits(self) -> StepLimits: ...
 
+    @property
+    def default_swap_bytes(self) -> int: ...
+
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A tensor of zeros."""
 
@@ -32,6 +35,15 @@ class Device(Protocol):
         """Copy to the device without waiting for it. The caller does not touch `host` again."""
 
     def download(self, tensor: torch.Tensor) -> Download: ...
+
+    def allocate_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that `copy_beside` can use."""
+
+    def copy_beside(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Copy:
+        """Copy each (source, destination), one on the device and one a contiguous part of `allocate_host` memory.
+
+        It starts after the work queued so far, and later work does not wait for it.
+        """
 
     def read_memory(self) -> MemoryUsage: ...
 

@@ -2,6 +2,7 @@
 
 import gc
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from pypto_serving.core.config import EngineConfig
-from pypto_serving.core.executor import MemoryUsage, ModelFacts, StepLimits
+from pypto_serving.core.executor import Copy, MemoryUsage, ModelFacts, StepLimits
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.model.batch import Batch, build_batch
 from pypto_serving.model.decoder import PlainDecoder
@@ -52,8 +53,10 @@ class DeviceStep:
 class DeviceExecutor(ABC, Generic[DeviceT]):
     """Meets the `Executor` contract; a subclass supplies the arithmetic."""
 
+    arithmetic: str  # names the code that computes the pages, as each rounds in its own way
     model: PlainDecoder  # set by `load_weights`: the weights and RoPE tables, on the device
     cache: torch.Tensor  # set by `allocate_pages`: [layers, 2, slots, kv_width], K before V
+    _host_pages: torch.Tensor  # set by `allocate_host_pages`: [pages, layers, 2, block_size, kv_width]
 
     def __init__(self, config: EngineConfig, source: ModelSource, device: DeviceT, dtype: torch.dtype) -> None:
         self.config = config
@@ -92,6 +95,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
             weight_bytes=shape.num_parameters * self.dtype.itemsize,
             page_bytes=shape.num_layers * 2 * block_size * shape.kv_width * self.dtype.itemsize,
             max_pages=self.max_slots // block_size,
+            default_swap_bytes=self.device.default_swap_bytes,
         )
 
     def read_memory(self) -> MemoryUsage:
@@ -131,16 +135,46 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
     def allocate_pages(self, count: int) -> None:
         self.cache = self.new_cache(count, self.shape.num_layers)
 
+    def allocate_host_pages(self, count: int) -> None:
+        self._host_pages = self.device.allocate_host((count, *self._device_page(0).shape), self.dtype)
+
+    def export_pages(self, pages: Sequence[int], slots: Sequence[int]) -> Copy:
+        moves = zip(pages, slots, strict=True)
+        return self.device.copy_beside([(self._device_page(page), self._host_pages[slot]) for page, slot in moves])
+
+    def import_pages(self, slots: Sequence[int], pages: Sequence[int]) -> Copy:
+        moves = zip(slots, pages, strict=True)
+        return self.device.copy_beside([(self._host_pages[slot], self._device_page(page)) for slot, page in moves])
+
+    def host_page(self, slot: int) -> memoryview:
+        return self._host_pages[slot].view(-1).view(torch.uint8).numpy().data
+
+    def kv_identity(self) -> str:
+        """Stored pages are found by this text, so changing its form orphans them."""
+        shape = self.shape
+        return " ".join(
+            [
+                f"weights={self._checkpoint.fingerprint()}",
+                f"rope={shape.rope.identity}",
+                f"eps={shape.norm_eps!r} heads={shape.num_heads}x{shape.head_dim}",
+                f"page={shape.num_layers}x2x{self.limits.block_size}x{shape.kv_width}",
+                f"dtype={str(self.dtype).removeprefix('torch.')} arithmetic={self.arithmetic}",
+            ]
+        )
+
     def launch(self, plan: StepPlan) -> DeviceStep:
         self._last_step = self._launch(plan, self.cache)
         return self._last_step
 
     def close(self) -> None:
-        vars(self).pop("model", None)
-        vars(self).pop("cache", None)
+        for name in ("model", "cache", "_host_pages"):
+            vars(self).pop(name, None)
         self._last_step = None
         gc.collect()
         self.device.release_cached()
+
+    def _device_page(self, page: int) -> torch.Tensor:
+        return self.cache.narrow(2, page * self.limits.block_size, self.limits.block_size)
 
     def _launch(self, plan: StepPlan, cache: torch.Tensor) -> DeviceStep:
         batch = build_batch(plan.chunks, self.limits.block_size, self.device.upload)

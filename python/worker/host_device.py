@@ -3,7 +3,8 @@
 import math
 import mmap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import psutil
 import torch
 
 from pypto_serving.core.executor import MemoryUsage, StepLimits
+from pypto_serving.core.memory_budget import GIB
 
 _POLL_SECONDS = 0.002
 
@@ -32,19 +34,32 @@ class HostDevice:
 
     name = "cpu"
     default_limits = StepLimits(block_size=16, max_num_batched_tokens=512, max_num_seqs=64)
+    default_swap_bytes = GIB
 
     def __init__(self, total_bytes: int) -> None:
         self._total_bytes = total_bytes
         self._process = psutil.Process()
         self._baseline = self._process.memory_info().rss
+        self._copier = ThreadPoolExecutor(1, "kv-copy")
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self.allocate_host(shape, dtype)
+
+    def allocate_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # An anonymous mapping reads as zeros and takes up no memory until it is written.
         try:
             memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
             raise MemoryError(str(error)) from error
         return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    def copy_beside(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Future[None]:
+        def copy() -> None:
+            # Through NumPy, since torch would start a second team of threads to fight the model's.
+            for source, destination in pairs:
+                destination.view(torch.uint8).numpy()[...] = source.view(torch.uint8).numpy()
+
+        return self._copier.submit(copy)
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host

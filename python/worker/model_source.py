@@ -19,7 +19,9 @@ class ModelSource:
     @classmethod
     def open(cls, config: EngineConfig, folder: Path) -> "ModelSource":
         shape = read_shape(folder, config.num_layers_override)
-        checkpoint = DummyCheckpoint() if config.load_format == "dummy" else SafetensorsCheckpoint(folder)
+        checkpoint: Checkpoint = DummyCheckpoint()
+        if config.load_format != "dummy":
+            checkpoint = SafetensorsCheckpoint(folder, fingerprinted=config.kv_offload_dir is not None)
         if shape.tied_head and checkpoint.has_distinct_head():
             log.warning("config.json ties the LM head to the embedding, but the stored head differs: using it")
             shape = replace(shape, tied_head=False)

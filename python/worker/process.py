@@ -20,7 +20,18 @@ from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.engine import Engine
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.logs import log_to_stderr
-from pypto_serving.core.messages import LENGTH, Abort, Command, Failed, Ready, Start, StepOutputs, frame
+from pypto_serving.core.messages import (
+    LENGTH,
+    Abort,
+    Command,
+    Failed,
+    Ready,
+    ResetAnswer,
+    ResetPrefixCache,
+    Start,
+    StepOutputs,
+    frame,
+)
 
 log = logging.getLogger("pypto_serving.worker")
 
@@ -62,15 +73,20 @@ def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -
 
 
 def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: socket.socket) -> None:
+    last_report = b""
     while True:
         while not engine.has_work or not commands.empty():
             command = commands.get()
             if isinstance(command, Abort):
                 engine.abort(command.request_id)
+            elif isinstance(command, ResetPrefixCache):
+                connection.sendall(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
             else:
                 engine.add(command)
-        if outputs := engine.step():
-            connection.sendall(frame(StepOutputs(outputs)))
+        outputs = engine.step()
+        report = frame(StepOutputs(outputs, engine.stats))
+        if outputs or report != last_report:
+            connection.sendall(last_report := report)
 
 
 def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> None:

@@ -8,6 +8,8 @@ from pypto_serving.worker.executor import DeviceExecutor, Prediction
 
 
 class TorchExecutor(DeviceExecutor[Device]):
+    arithmetic = "torch"
+
     @property
     def description(self) -> str:
         return f"the plain decoder on {self.device.name} in {str(self.dtype).removeprefix('torch.')}"

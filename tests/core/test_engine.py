@@ -71,7 +71,7 @@ def test_preemption_lets_the_oldest_finish_first(steps_in_flight):
     for request in requests:
         engine.add(request)
     tokens, reasons = drain(engine)
-    assert engine.scheduler.num_preemptions > 0
+    assert engine.stats.preemptions > 0
     assert list(reasons) == [0, 1, 2]
     assert [tokens[index] for index in range(3)] == [solo_tokens(request.prompt_token_ids, 16) for request in requests]
 

@@ -7,6 +7,8 @@ import sys
 import threading
 import types
 import weakref
+from collections import Counter
+from contextlib import contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -27,6 +29,8 @@ class FakeNpu(TorchFunctionMode):
         self.queue = []  # what the stream has yet to do
         self.finished = 0
         self.stalls = 0
+        self.streams = [_Stream()]  # the last is current
+        self.copies_by_stream = Counter()
 
     def install(self, monkeypatch, cann):
         (cann / "include" / "pto").mkdir(parents=True)
@@ -74,6 +78,20 @@ class FakeNpu(TorchFunctionMode):
     def Event(self):
         return _Event(self)
 
+    def Stream(self):
+        return _Stream()
+
+    def current_stream(self):
+        return self.streams[-1]
+
+    @contextmanager
+    def stream(self, stream):
+        self.streams.append(stream)
+        try:
+            yield
+        finally:
+            self.streams.pop()
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         if str(kwargs.get("device")).startswith("npu"):
@@ -85,6 +103,12 @@ class FakeNpu(TorchFunctionMode):
         if func is torch.Tensor.copy_:
             target, source = args
             places = self.place(target), self.place(source)
+            if kwargs.get("non_blocking"):
+                self.copies_by_stream[self.current_stream()] += 1
+            if "pinned" in places and not (target.is_contiguous() and source.is_contiguous()):
+                self.stalls += 1
+            if places[0] == places[1] != "pageable":
+                return func(*args)
             if kwargs.get("non_blocking") and places[0] == "pinned":
                 snapshot = source.clone()
                 self.queue.append(lambda: target.copy_(snapshot))
@@ -114,6 +138,14 @@ class FakeNpu(TorchFunctionMode):
 
         weakref.finalize(storage, free)
         return tensor
+
+
+class _Stream:
+    def __init__(self):
+        self.waited_for = []
+
+    def wait_stream(self, other):
+        self.waited_for.append(other)
 
 
 class _Event:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 SERVE = [str(Path(sys.executable).with_name("pypto-serve"))]
@@ -35,7 +36,7 @@ class Server:
     def connect(self):
         def address():
             assert self.process.poll() is None, self.log
-            return re.search(r"Serving .* at (http\S+)", self.log)
+            return re.search(r"Serving .* at (http\S+)", self.log, re.DOTALL)
 
         self.url = wait_until(address, 900)[1]
         self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
@@ -44,6 +45,15 @@ class Server:
     @property
     def log(self):
         return self.log_path.read_text()
+
+    def metrics(self):
+        """Values by name, followed by the tier or finish reason where there is one."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            " ".join([sample.name, *filter(None, map(sample.labels.get, ("tier", "finished_reason")))]): sample.value
+            for family in families
+            for sample in family.samples
+        }
 
     @property
     def info(self):

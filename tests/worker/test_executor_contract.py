@@ -51,7 +51,6 @@ class Harness:
                 assert logits.max() - logits[token] <= self.slack
             else:
                 assert token == next_token(request.token_ids)
-            request.num_pending -= 1
             request.append(token)
 
 
@@ -92,3 +91,17 @@ def test_a_token_still_in_flight_feeds_the_next_step(harness):
     assert [chunk.token_ids for chunk in later[0].chunks] == [[~1], [~0]]
     harness.check(*earlier)
     harness.check(*later)
+
+
+def test_pages_come_back_from_the_host_whole(harness):
+    executor, request = harness.executor, greedy_request(21, [3, 6])
+    executor.allocate_host_pages(4)
+    harness.check(*harness.launch((request, 20)))
+    executor.export_pages([3, 6], [2, 0]).result()
+    executor.host_page(1)[:] = executor.host_page(2)  # as the disk tier reads and writes them
+    executor.import_pages([3, 3], [3, 6]).result()  # wipes the originals
+    executor.import_pages([1, 0], [5, 1]).result()
+    executor.export_pages([5], [3]).result()
+    assert executor.host_page(3) == executor.host_page(2) != executor.host_page(0)
+    request.pages = array("i", [5, 1])
+    harness.check(*harness.launch((request, 1)))

@@ -7,7 +7,7 @@ import os
 import shutil
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ import torch
 from pypto_lib.errors import ProgramError
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.executor import MemoryUsage, StepLimits
+from pypto_serving.core.memory_budget import GIB
 from pypto_serving.worker.npu.device import require_pypto
 
 if TYPE_CHECKING:
@@ -42,10 +43,22 @@ class PinnedCopy:
         return self.host
 
 
+@dataclass(frozen=True)
+class StreamCopy:
+    event: Any
+
+    def done(self) -> bool:
+        return bool(self.event.query())
+
+    def result(self) -> None:
+        self.event.synchronize()
+
+
 class AscendDevice:
-    """Everything is queued on torch's current stream, where PyPTO also launches, so it all runs in order."""
+    """All but page copies is queued on torch's current stream, where PyPTO also launches, so it runs in order."""
 
     default_limits = StepLimits(block_size=128, max_num_batched_tokens=2048, max_num_seqs=128)
+    default_swap_bytes = 4 * GIB
     simulated = False
 
     def __init__(self, index: int) -> None:
@@ -62,6 +75,7 @@ class AscendDevice:
                 remedy = "Choose another with --device." if count else f"Check `npu-smi info`. {_NO_CARD}"
                 raise StartupError(f"There is no Ascend card {index}: torch_npu sees {count}{limit}. {remedy}")
             self.release_cached()
+            self._copy_stream = self._npu.Stream()
             self._foreign_bytes = self._bytes_outside_torch()
         except StartupError:
             raise
@@ -119,6 +133,29 @@ class AscendDevice:
         with self._using_card():
             pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
             return self._behind_event(pinned.copy_(tensor.contiguous(), non_blocking=True))
+
+    def allocate_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        try:
+            with self._using_card():
+                return torch.empty(shape, dtype=dtype, pin_memory=True)
+        except RuntimeError as error:
+            raise MemoryError(str(error)) from error
+
+    def copy_beside(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> StreamCopy:
+        with self._using_card():
+            self._copy_stream.wait_stream(self._npu.current_stream())
+            with self._npu.stream(self._copy_stream):
+                # A page is strided in the cache, and only a contiguous copy to or from the host is asynchronous.
+                staging = self.allocate_output(pairs[0][0].shape, pairs[0][0].dtype)
+                try:
+                    for source, destination in pairs:
+                        destination.copy_(staging.copy_(source, non_blocking=True), non_blocking=True)
+                except Exception:
+                    self._copy_stream.synchronize()  # the caller will reuse the pages at once
+                    raise
+                event = self._npu.Event()
+                event.record()
+                return StreamCopy(event)
 
     def read_memory(self) -> MemoryUsage:
         with self._using_card():

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class NpuExecutor(DeviceExecutor[KernelDevice]):
+    arithmetic = "pypto"
     kernels: KernelDecoder  # set by `compile`
 
     def __init__(self, config: EngineConfig, source: ModelSource, device: KernelDevice, dtype: torch.dtype) -> None:

@@ -1,0 +1,105 @@
+"""The queue of requests that have no running slot. A step's cost does not depend on how many are blocked."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sortedcontainers import SortedDict, SortedList
+
+from pypto_serving.core.request import Rank, Request
+
+# A policy gives a request's rank from its order of arrival. Lower ranks are admitted first and preempted last.
+POLICIES: dict[str, Callable[[Request, int], Rank]] = {
+    "fcfs": lambda request, arrival: (0, arrival),
+    "priority": lambda request, arrival: (request.params.priority, arrival),
+}
+
+
+@dataclass
+class _Entry:
+    request: Request
+    need: int = 0  # the free pages it lacked when it was last refused; 0 if it is to be tried whatever the room
+    retry_at: float | None = None
+
+
+class WaitingQueue:
+    """A refused request keeps its rank, but is not tried again until there is room for it or its deadline comes."""
+
+    def __init__(self, max_passes: int) -> None:
+        self.num_passes = 0  # admissions out of order, ever
+        self._max_passes = max_passes
+        self._entries: SortedDict[Rank, _Entry] = SortedDict()
+        self._by_need: SortedDict[int, SortedList[Rank]] = SortedDict()
+        self._deadlines: SortedList[tuple[float, Rank]] = SortedList()
+        self._head: Request | None = None
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Request]:
+        return (entry.request for entry in self._entries.values())
+
+    def __contains__(self, request: Request) -> bool:
+        return request.rank in self._entries
+
+    @property
+    def head(self) -> Request | None:
+        return self._head
+
+    def add(self, request: Request) -> None:
+        self._entries[request.rank] = _Entry(request)
+        self._file(request.rank, 0, None)
+        self._head = self._entries.peekitem(0)[1].request
+
+    def remove(self, request: Request) -> None:
+        self._unfile(request.rank)
+        del self._entries[request.rank]
+        self._head = self._entries.peekitem(0)[1].request if self._entries else None
+
+    def admit(self, request: Request) -> None:
+        self.num_passes += request is not self._head
+        self.remove(request)
+
+    def refuse(self, request: Request, need: int, retry_at: float | None) -> None:
+        self._unfile(request.rank)
+        self._file(request.rank, need, retry_at)
+
+    def wake(self, request: Request) -> None:
+        if self._entries[request.rank].need:
+            self.refuse(request, 0, None)
+
+    def wake_overdue(self, now: float) -> None:
+        """The head and one other at most, so that thousands falling due together cost a step nothing."""
+        if self._head and (retry_at := self._entries[self._head.rank].retry_at) is not None and retry_at <= now:
+            self.wake(self._head)
+        if self._deadlines and self._deadlines[0][0] <= now:
+            self.wake(self._entries[self._deadlines[0][1]].request)
+
+    def next_to_try(self, room: int) -> Request | None:
+        """The first request in order that may fit in `room` pages, unless the head may not be passed again."""
+        head = self._head
+        if head is None:
+            return None
+        if self._entries[head.rank].need <= room:
+            return head
+        # Passes are counted from a request's arrival, so none behind the head has been passed more often.
+        if self.num_passes - head.passes_at_arrival >= self._max_passes:
+            return None
+        rank = min((self._by_need[need][0] for need in self._by_need.irange(maximum=room)), default=None)
+        return None if rank is None else self._entries[rank].request
+
+    def _file(self, rank: Rank, need: int, retry_at: float | None) -> None:
+        entry = self._entries[rank]
+        entry.need, entry.retry_at = need, retry_at
+        if need not in self._by_need:
+            self._by_need[need] = SortedList()
+        self._by_need[need].add(rank)
+        if retry_at is not None:
+            self._deadlines.add((retry_at, rank))
+
+    def _unfile(self, rank: Rank) -> None:
+        entry = self._entries[rank]
+        self._by_need[entry.need].remove(rank)
+        if not self._by_need[entry.need]:
+            del self._by_need[entry.need]
+        if entry.retry_at is not None:
+            self._deadlines.remove((entry.retry_at, rank))
