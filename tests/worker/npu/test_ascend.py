@@ -79,6 +79,21 @@ def test_pinned_memory_lives_until_its_upload_is_done_and_no_longer(npu):
     assert list(npu.places.values()).count("pinned") == 1
 
 
+def test_pages_are_copied_on_a_side_stream_that_follows_the_compute_stream(npu):
+    device = AscendDevice(0)
+    cache = device.upload(torch.arange(24).view(2, 3, 4))
+    host = device.allocate_host((2, 4), torch.int64)
+    npu.copies_by_stream.clear()
+    copy = device.copy_beside([(cache[:, 1], host)])
+    assert not copy.done()
+    copy.result()
+    device.copy_beside([(host, cache[:, 2])]).result()
+    assert cache[:, 2].tolist() == host.tolist() == [[4, 5, 6, 7], [16, 17, 18, 19]]
+    (side,) = npu.copies_by_stream
+    compute = npu.current_stream()
+    assert (side.waited_for, compute.waited_for, npu.place(host), npu.stalls) == ([compute, compute], [], "pinned", 0)
+
+
 def test_each_thread_selects_the_card(npu):
     device = AscendDevice(1)
     thread = threading.Thread(target=device.read_memory)

@@ -1,0 +1,93 @@
+import pytest
+
+from support.driver import Driver, text
+
+A = text("a", 40)
+
+
+@pytest.mark.parametrize(("length", "cached"), [(7, 4), (8, 4), (9, 8)])
+def test_a_repeated_prompt_recomputes_its_last_position_and_leaves_shared_pages_intact(length, cached):
+    driver = Driver(num_kv_pages=20)
+    first = driver.add(A[:length], 20)
+    driver.step(3)
+    assert driver.run(A[:length], 20) == cached
+    assert driver.cached[first] == 0
+
+
+def test_a_reply_is_cached_for_the_next_turn():
+    driver = Driver(num_kv_pages=20)
+    driver.run(A[:6], 7)
+    assert driver.run(A[:6] + driver.tokens[0] + [1]) == 12
+
+
+def test_equal_pages_after_different_starts_are_not_shared():
+    driver = Driver(num_kv_pages=20)
+    driver.run(A[:4] + text("z", 5))
+    driver.run(text("b", 5))
+    assert driver.run(text("b", 4) + text("z", 5)) == 4
+
+
+def test_a_salt_isolates_tenants():
+    driver = Driver(num_kv_pages=20)
+    assert [driver.run(A[:9], cache_salt=salt) for salt in ("x", "y", None, "x")] == [0, 0, 0, 8]
+
+
+def test_prefix_caching_can_be_turned_off():
+    driver = Driver(num_kv_pages=20, enable_prefix_caching=False)
+    assert [driver.run(A[:9]), driver.run(A[:9])] == [0, 0]
+
+
+def test_eviction_takes_the_tail_of_the_least_recently_used():
+    driver = Driver(num_kv_pages=5)
+    for name in "aba":
+        driver.run(text(name, 9))
+    driver.run(text("c", 5))
+    assert [driver.run(text(name, 9)) for name in "ab"] == [8, 4]
+
+
+def test_requests_that_arrive_together_compute_a_shared_prefix_once():
+    driver = Driver(num_kv_pages=20, max_num_batched_tokens=16)
+    for last in range(4):
+        driver.add([*A, last], 2)
+    driver.drain()
+    assert list(driver.cached.values()) == [0, 40, 40, 40]
+
+
+def test_usage_counts_only_pages_that_live_requests_hold():
+    driver = Driver(num_kv_pages=10)
+    driver.run(A[:20])
+    assert driver.stats.kv_usage == 0
+    driver.add(A[:9], 3)
+    driver.add(A[:9], 3)
+    driver.step()
+    assert driver.stats.kv_usage == 0.4
+
+
+def test_evicted_pages_come_back_from_the_host():
+    driver = Driver(num_kv_pages=6, host_pages=20)
+    driver.run(A[:21])
+    driver.evict_device()
+    assert driver.run(A[:21]) == 20
+    assert driver.stats.hit_tokens == {"device": 0, "host": 20, "disk": 0}
+
+
+def test_a_page_reused_while_it_is_being_saved_is_not_cached():
+    driver = Driver(num_kv_pages=6, host_pages=20)
+    driver.add(text("b", 4), 20)
+    driver.add(A[:13])
+    driver.executor.hold_copies = True
+    driver.step_until(lambda: len(driver.reasons) == 2)  # the decode took every page without waiting
+    assert driver.executor.copies
+    driver.drain()
+    assert driver.run(A[:13]) == 0
+
+
+def test_a_reset_empties_every_tier_and_waits_for_an_idle_engine(tmp_path):
+    driver = Driver(num_kv_pages=6, host_pages=20, kv_offload_dir=tmp_path)
+    driver.add(A[:21], 2)
+    driver.step()
+    assert not driver.engine.reset_prefix_cache()
+    driver.drain()
+    assert list(tmp_path.iterdir())
+    assert driver.engine.reset_prefix_cache()
+    assert driver.run(A[:21]) == 0
