@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,9 @@ class Frontend:
         check_prompt(token_ids, self.registration.max_model_len, self.registration.vocab_size, param)
         defaults = self.files.defaults
         params = defaults.fill(params or SamplingParams())
+        params = replace(
+            params, max_tokens=params.max_tokens and min(params.max_tokens, self.registration.max_model_len)
+        )
         ends = frozenset[int]() if params.ignore_eos else defaults.end_token_ids
         return Choice(index, NewRequest(next(self._request_ids), token_ids, params, ends), self.files.tokenizer)
 

@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.checkpoints import IM_END, edit_json
 from support.scripts import scripted_server, weightless_model
+from support.servers import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 CONTEXT = 20000
@@ -82,7 +83,7 @@ def test_null_means_absent(server):
 
 def test_max_tokens_is_capped_to_fit(server):
     server.say("abc")
-    (choice,) = server.openai.completions.create(model="m", prompt=[1] * (CONTEXT - 1), max_tokens=99).choices
+    (choice,) = server.openai.completions.create(model="m", prompt=[1] * (CONTEXT - 1), max_tokens=10**30).choices
     assert (choice.text, choice.finish_reason) == ("a", "length")
 
 
@@ -142,12 +143,18 @@ def test_models_health_and_server_info(server):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_gives_up_its_place(server, stream):
+    def is_occupied():
+        try:
+            server.openai.completions.create(model="m", prompt="a", timeout=1)
+        except openai.APITimeoutError:
+            return True
+        return False
+
     server.say("abc", seconds_per_step=0.1)  # at which pace the first request would hold the only place for 30 min
     body = json.dumps({"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as client:
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        with pytest.raises(openai.APITimeoutError):
-            server.openai.completions.create(model="m", prompt="a", timeout=1)
+        wait_until(is_occupied)
     assert server.openai.completions.create(model="m", prompt="a", timeout=120).choices[0].text == "abc"
