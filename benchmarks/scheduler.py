@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from concurrent.futures import Future
 
 from pypto_serving import EngineConfig, SamplingParams
 from pypto_serving.core.engine import Engine
@@ -17,7 +18,7 @@ STEP_SECONDS = 0.02  # a card's pace, at which the blocked requests' deadlines f
 class IdleExecutor:
     description = "nothing"
     limits = StepLimits(BLOCK_SIZE, max_num_batched_tokens=2048, max_num_seqs=512)
-    facts = ModelFacts(10**6, 40960, weight_bytes=0, page_bytes=1, max_pages=10**6, default_swap_bytes=0)
+    facts = ModelFacts(10**6, 40960, weight_bytes=0, page_bytes=1, max_pages=10**6, default_swap_bytes=10**4)
 
     def read_memory(self, *plans):
         return MemoryUsage(1, 1)
@@ -25,7 +26,12 @@ class IdleExecutor:
     def launch(self, plan):
         return IdleStep([1] * len(plan.sampled))
 
-    profile = load_weights = compile = allocate_pages = close = read_memory
+    def export_pages(self, pages, slots):
+        copy = Future()
+        copy.set_result(None)
+        return copy
+
+    profile = load_weights = compile = allocate_pages = allocate_host_pages = close = read_memory
 
 
 class IdleStep:
@@ -56,6 +62,10 @@ def mean_step_ms(num_running, num_blocked):
     config = EngineConfig(model="none", num_kv_pages=num_running * pages_each, max_model_len=pages_each * BLOCK_SIZE)
     executor, clock = IdleExecutor(), SteppedClock()
     engine = Engine(config, executor, register_model(config, executor), clock)
+    for index in range(num_running):  # a warm cache, so that each page a decode takes is first saved to the host
+        engine.add(NewRequest(index, [10**5 + index] * (config.max_model_len - 1), SamplingParams()))
+    while engine.has_work:
+        engine.step()
     for index in range(num_running):
         engine.add(NewRequest(index, [index] * (length + index % BLOCK_SIZE), SamplingParams()))
     while engine.stats.num_waiting:

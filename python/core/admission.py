@@ -57,15 +57,15 @@ class Admission:
         return pages_for(newcomer.num_known, size) * size < newcomer.max_length - 1
 
     @cached_property
-    def _keys_on_their_way(self) -> set[bytes | None]:
-        """The next page of each prompt that is being computed or restored."""
+    def _makers(self) -> dict[bytes | None, Request]:
+        """Each prompt that is being computed or restored, by the key of its next page."""
         prefilling = (
             request
             for request in self.running
             if request.num_published * self.cache.block_size < request.num_prompt_tokens
         )
         requests = (*prefilling, *(restore.request for restore in self.restores.active.values()))
-        return {self.cache.reusable_key(request, request.num_published) for request in requests}
+        return {self.cache.reusable_key(request, request.num_published): request for request in requests}
 
     def _start_finished_restores(self) -> None:
         for restore in list(self.restores.active.values()):
@@ -75,17 +75,14 @@ class Admission:
                 self._start(request)
 
     def _admit_waiting(self) -> None:
-        postponed: list[Request] = []
         reserved = self.restores.num_reserved
-        while len(postponed) < self.num_slots and self.budget:
+        while self.num_slots and self.budget:
             room = max(self._num_free - reserved, 0)
             request = self.waiting.next_to_try(room)
             if request is None:
                 break
             hits = self.cache.match(request, self.cache.pool)
-            if self._is_worth_postponing(request, len(hits)):
-                self.waiting.refuse(request, self.cache.pool.num_pages + 1, None)
-                postponed.append(request)
+            if self._parks(request, len(hits)):
                 continue
             # Pages for the whole prompt: one that could start but not finish would only be preempted.
             need = self.cache.missing_pages(request) - len(hits) + self.cache.pool.count_free(hits)
@@ -107,15 +104,24 @@ class Admission:
                 reserved += self.cache.missing_pages(request)
             else:
                 self._start(request)
-        for request in postponed:
-            self.waiting.wake(request)
 
-    def _is_worth_postponing(self, request: Request, num_hit_pages: int) -> bool:
-        """Whether its next page is about to appear: another request is making it, or its swap is being written."""
+    def _parks(self, request: Request, num_hit_pages: int) -> bool:
+        """Set it aside if its next pages are about to appear: its swap is being written, or another is making them."""
+        waiting = self.waiting
         if swap := self.tiers.swaps.get(request.id):
+            if swap.copying:
+                waiting.park(request, ("swap", request.id), lambda: not swap.copying)
             return swap.copying
         key = self.cache.reusable_key(request, num_hit_pages)
-        return key is not None and key in self._keys_on_their_way
+        if key is None or (maker := self._makers.get(key)) is None:
+            return False
+        shared = num_hit_pages + 1
+        while (key := self.cache.reusable_key(request, shared)) and key == self.cache.reusable_key(maker, shared):
+            shared += 1
+        waiting.park(
+            request, (maker.id, shared), lambda: maker.num_published >= shared or maker.finished or maker in waiting
+        )
+        return True
 
     def _fits_beside_waiting_restore(self, request: Request, need: int) -> bool:
         """Those who pass a waiting restore must leave it room for when the requests ahead of it have ended."""
@@ -131,12 +137,12 @@ class Admission:
         self.waiting.refuse(request, need, min(retry_at, request.restore_deadline or retry_at))
 
     def _take_on(self, request: Request, hits: list[int]) -> None:
-        keys = self._keys_on_their_way
+        makers = self._makers
         self.waiting.admit(request)
         self.num_slots -= 1
         self.cache.attach(request, hits)
         request.hit_tokens = {"device": request.num_computed, "host": 0, "disk": 0}
-        keys.add(self.cache.reusable_key(request, len(hits)))
+        makers[self.cache.reusable_key(request, len(hits))] = request
 
     def _start(self, request: Request) -> None:
         self.restores.stop_waiting(request)

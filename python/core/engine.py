@@ -30,18 +30,23 @@ class Clock(Protocol):
 class Engine:
     def __init__(self, config: EngineConfig, executor: Executor, registration: Registration, clock: Clock = time):
         self.registration = registration
-        self.pool = PagePool(registration.num_kv_pages)
-        self._stats = EngineStats()
-        cache = PrefixCache(self.pool, executor.limits.block_size, config.enable_prefix_caching)
-        disk = None
-        if config.kv_offload_dir:
-            folder = Path(config.kv_offload_dir).expanduser()
-            disk = DiskTier(folder, int(config.kv_offload_size * GIB), executor.kv_identity())
-        self.tiers = LowerTiers(executor, cache, registration.num_host_pages, disk, self._stats)
-        self.scheduler = Scheduler(config, executor.limits, cache, self.tiers, self._stats)
+        self._config = config
         self._executor = executor
         self._clock = clock
         self._overlap = config.steps_in_flight > 1
+        self._stats = EngineStats()
+        self._disk = None
+        if config.kv_offload_dir:
+            folder = Path(config.kv_offload_dir).expanduser()
+            self._disk = DiskTier(folder, int(config.kv_offload_size * GIB), executor.kv_identity())
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        executor = self._executor
+        self.pool = PagePool(self.registration.num_kv_pages)
+        cache = PrefixCache(self.pool, executor.limits.block_size, self._config.enable_prefix_caching)
+        self.tiers = LowerTiers(executor, cache, self.registration.num_host_pages, self._disk, self._stats)
+        self.scheduler = Scheduler(self._config, executor.limits, cache, self.tiers, self._stats)
         self._requests: dict[int, Request] = {}
         self._in_flight: tuple[StepPlan, Step] | None = None
         self._outputs: list[TokenOutput] = []
@@ -69,6 +74,16 @@ class Engine:
             self._finish(request)
 
     def step(self) -> list[TokenOutput]:
+        """If this raises, as it may on Ctrl-C, every request and cached page is dropped and the engine is as new."""
+        try:
+            return self._step()
+        except BaseException:
+            # A page may be counted as written that never was, and must not reach the cache or the disk.
+            self.tiers.mover.wait()
+            self._start_empty()
+            raise
+
+    def _step(self) -> list[TokenOutput]:
         plan = self.scheduler.plan(self._clock.monotonic())
         step = None
         if plan.chunks:

@@ -62,6 +62,11 @@ class PageMover:
             else:
                 self._moves.append(move)
 
+    def wait(self) -> None:
+        """Let the copies end, and commit none."""
+        for move in self._moves:
+            self._succeeded(move.copy)
+
     def pinned(self, pool: PagePool) -> Iterator[int]:
         return (page for move in self._moves for owner, pages in move.pins if owner is pool for page in pages)
 

@@ -71,6 +71,9 @@ class PagePool:
             self._pins[page] -= 1
             self._list_if_free(page)
 
+    def is_shared(self, page: int) -> bool:
+        return self._owners[page] > 1
+
     def count_free(self, pages: Iterable[int]) -> int:
         return sum(not (self._owners[page] or self._pins[page]) for page in pages)
 

@@ -87,6 +87,8 @@ def _allocate_host_pages(config: EngineConfig, executor: Executor) -> int:
         raise StartupError(
             f"--swap-space is less than one page of {format_bytes(facts.page_bytes)}; raise it or use 0."
         )
+    if config.kv_offload_dir and config.kv_offload_size * GIB <= facts.page_bytes:
+        raise StartupError(f"--kv-offload-size is too small for one page of {format_bytes(facts.page_bytes)}.")
     if count:
         try:
             executor.allocate_host_pages(count)

@@ -72,7 +72,6 @@ class Request:
         self.num_published = 0  # leading pages that the prefix cache has been told of
 
         self.rank: Rank = (0, 0)
-        self.passes_at_arrival = 0
         self.may_restore = True
         self.restore_deadline: float | None = None  # set while its restore waits for room
 

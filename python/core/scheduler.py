@@ -37,7 +37,6 @@ class Scheduler:
 
     def add(self, request: Request, now: float) -> None:
         request.rank = self._rank(request, next(self._arrivals))
-        request.passes_at_arrival = self.waiting.num_passes
         request.arrived_at = now
         self.waiting.add(request)
 
@@ -49,6 +48,7 @@ class Scheduler:
         self.restores.stop_waiting(request)
         self.restores.end(request)
         self._tiers.drop_swap(request)
+        self._tiers.save_shared(request)
         self._cache.release(request)
 
     def plan(self, now: float) -> StepPlan:
@@ -132,7 +132,7 @@ class Scheduler:
         self.waiting.add(request)
 
     def _admit(self, plan: StepPlan, now: float) -> None:
-        self.waiting.wake_overdue(now)
+        self.waiting.wake_due(now)
         occupancy = (self._pool.num_pages - self._pool.num_free, len(self.running) + len(self.restores.active))
         last_pages, last_slots = self._last_occupancy
         if self.waiting.head and (occupancy[0] < last_pages or occupancy[1] < last_slots):

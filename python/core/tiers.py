@@ -1,6 +1,6 @@
 """Pages on their way down: swapped out for a preempted request, or saved before they are evicted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pypto_serving.core.disk_tier import DiskTier
@@ -10,6 +10,8 @@ from pypto_serving.core.page_pool import PagePool, pages_for
 from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.request import Request
 from pypto_serving.core.stats import EngineStats
+
+_MOST_ROUNDS = 4
 
 
 @dataclass
@@ -35,7 +37,9 @@ class LowerTiers:
         self._stats = stats
         self._num_saving = 0
         self._num_resets = 0
-        self._filling: dict[int, list[int]] = {}  # host pages that a save in flight owns
+        self._reserve = 0
+        self._num_rounds = 0  # of saving, that the next admission has waited for
+        self._filling: list[list[int]] = []  # host pages that a save in flight owns
 
     @property
     def host_is_crowded(self) -> bool:
@@ -68,7 +72,8 @@ class LowerTiers:
                 return
             if succeeded:
                 self._stats.swap_out_pages += len(pages)
-                self._publish(new_slots[: len(keys)], keys)
+                for slot, key in zip(new_slots, keys, strict=False):
+                    self.host.publish(slot, key)
             else:
                 self.drop_swap(request)
 
@@ -82,19 +87,28 @@ class LowerTiers:
 
     def prepare_to_allocate(self, count: int) -> bool:
         """Save the cached pages that allocating `count` would evict. False while waiting would save more."""
-        spare = self._device.num_free - self._device.num_unretired
-        if count > spare and self.host.num_free:
-            self._save(count - spare)
-            spare = self._device.num_free - self._device.num_unretired
-        return not self._num_saving or count <= spare - self._num_saving
+        if count > self._num_spare and self._num_rounds < _MOST_ROUNDS:
+            # More than it needs, or the decodes would take the difference during every copy.
+            self._num_rounds += self._save_oldest(count + self._reserve - self._num_spare)
+        if self._num_saving and count > self._num_spare - self._num_saving and self._num_rounds < _MOST_ROUNDS:
+            return False
+        self._num_rounds = 0
+        return True
 
-    def save_ahead(self, count: int) -> None:
-        """Keep `count` pages ready to be reused. With a disk, save every cached page, so that it outlives us."""
-        self.prepare_to_allocate(count)
+    def save_ahead(self, reserve: int) -> None:
+        """Keep `reserve` pages ready to be reused. With a disk, save every cached page, so that it outlives us."""
+        self._reserve = reserve
+        if self.disk is None:
+            self._save_oldest(reserve - self._num_spare)
+        else:
+            self._save_oldest(self._device.num_unretired)
+
+    def save_shared(self, request: Request) -> None:
+        """Write out an ending request's pages that others hold: a busy system prompt is never free to be saved."""
         if self.disk is not None:
-            # Half the host is left alone, or a slow disk would leave no room for swaps and restores.
-            while self._device.num_unretired and (room := self.host.num_free - self.host.num_pages // 2) > 0:
-                self._save(room)
+            published = zip(request.pages[: request.num_published], request.page_keys, strict=False)
+            unsaved = [(page, key) for page, key in published if self._device.is_shared(page) and key not in self.disk]
+            self._save(unsaved[: self._room_to_save])
 
     def reset(self) -> None:
         self._num_resets += 1
@@ -103,39 +117,59 @@ class LowerTiers:
             self.disk.clear()
 
     def owned_slots(self) -> Iterator[int]:
-        for slots in (*(swap.slots for swap in self.swaps.values()), *self._filling.values()):
+        for slots in (*(swap.slots for swap in self.swaps.values()), *self._filling):
             yield from slots
 
-    def _save(self, count: int) -> None:
-        wanted = []
-        for page, key in self._device.retire(min(count, self.host.num_free)):
-            if (slot := self.host.find(key)) is None:
-                wanted.append((page, key))
-            else:  # there already, and now the most recently used
-                self.host.share([slot])
-                self._publish([slot], [key])
-                self.host.release([slot])
-        wanted.reverse()  # into the order of a prefix, head first
-        if not wanted:
+    @property
+    def _num_spare(self) -> int:
+        """Free device pages that are empty, saved or being saved."""
+        return self._device.num_free - self._device.num_unretired
+
+    @property
+    def _room_to_save(self) -> int:
+        # Half the host is left alone, or a slow disk would leave no room for swaps and restores.
+        return max(self.host.num_free - (0 if self.disk is None else self.host.num_pages // 2), 0)
+
+    def _save_oldest(self, count: int) -> bool:
+        pages = self._device.retire(min(count, self._room_to_save)) if count > 0 else []
+        self._save(pages[::-1])
+        return bool(pages)
+
+    def _save(self, pages: list[tuple[int, bytes]]) -> None:
+        """Copy pages, given head first, to the host and on to the disk."""
+        if not pages:
             return
-        pages, slots = [page for page, _ in wanted], self.host.allocate(len(wanted))
+        known = {key: slot for _, key in pages if (slot := self.host.find(key)) is not None}
+        self.host.share(known.values())
+        missing = [(page, key) for page, key in pages if key not in known]
+        new_slots = self.host.allocate(len(missing))
         # The device pages are not pinned, so a decode may take one at any time. Its copy is then thrown away.
-        generations, num_resets = [self._device.generations[page] for page in pages], self._num_resets
-        self._filling[slots[0]] = slots
-        self._num_saving += len(pages)
+        generations, num_resets = [self._device.generations[page] for page, _ in missing], self._num_resets
+        slots = known | {key: slot for (_, key), slot in zip(missing, new_slots, strict=True)}
+        held = [slots[key] for _, key in pages]  # released together, so that a head outlasts its tail
+        self._filling.append(held)
+        self._num_saving += len(missing)
 
         def commit(succeeded: bool) -> None:
-            self._num_saving -= len(pages)
-            if succeeded and num_resets == self._num_resets:
-                intact = [at for at, page in enumerate(pages) if self._device.generations[page] == generations[at]]
-                self._publish([slots[at] for at in intact], [wanted[at][1] for at in intact])
-            self.host.release(self._filling.pop(slots[0]))
+            self._num_saving -= len(missing)
+            for (page, key), generation in zip(missing, generations, strict=True):
+                if not succeeded or self._device.generations[page] != generation:
+                    del slots[key]
+            if num_resets == self._num_resets:
+                self._keep([(slots[key], key) for _, key in pages if key in slots])
+            self._filling.remove(held)
+            self.host.release(held)
 
-        self.mover.start(lambda: self.executor.export_pages(pages, slots), [(self.host, slots)], commit)
+        if missing:
+            sources = [page for page, _ in missing]
+            self.mover.start(lambda: self.executor.export_pages(sources, new_slots), [(self.host, new_slots)], commit)
+        else:
+            commit(True)
 
-    def _publish(self, slots: Sequence[int], keys: Sequence[bytes]) -> None:
-        for slot, key in zip(slots, keys, strict=True):
+    def _keep(self, pages: list[tuple[int, bytes]]) -> None:
+        for slot, key in pages:
             self.host.publish(slot, key)
-        if (disk := self.disk) is not None and slots:
-            pages = [self.executor.host_page(slot) for slot in slots]
-            self.mover.start(lambda: disk.write(keys, pages), [(self.host, slots)], lambda succeeded: None)
+        if (disk := self.disk) is not None and pages:
+            slots, keys = [slot for slot, _ in pages], [key for _, key in pages]
+            views = [self.executor.host_page(slot) for slot in slots]
+            self.mover.start(lambda: disk.write(keys, views), [(self.host, slots)], lambda succeeded: None)

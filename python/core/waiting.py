@@ -1,6 +1,7 @@
 """The queue of requests that have no running slot. A step's cost does not depend on how many are blocked."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from sortedcontainers import SortedDict, SortedList
@@ -19,17 +20,18 @@ class _Entry:
     request: Request
     need: int = 0  # the free pages it lacked when it was last refused; 0 if it is to be tried whatever the room
     retry_at: float | None = None
+    num_passes: int = 0  # while it was the head
 
 
 class WaitingQueue:
     """A refused request keeps its rank, but is not tried again until there is room for it or its deadline comes."""
 
     def __init__(self, max_passes: int) -> None:
-        self.num_passes = 0  # admissions out of order, ever
         self._max_passes = max_passes
         self._entries: SortedDict[Rank, _Entry] = SortedDict()
         self._by_need: SortedDict[int, SortedList[Rank]] = SortedDict()
         self._deadlines: SortedList[tuple[float, Rank]] = SortedList()
+        self._parked: dict[Hashable, tuple[Callable[[], bool], dict[Rank, Request]]] = {}
         self._head: Request | None = None
 
     def __len__(self) -> int:
@@ -54,21 +56,31 @@ class WaitingQueue:
         self._unfile(request.rank)
         del self._entries[request.rank]
         self._head = self._entries.peekitem(0)[1].request if self._entries else None
+        if not self._entries:
+            self._parked.clear()
 
     def admit(self, request: Request) -> None:
-        self.num_passes += request is not self._head
+        self._entries.peekitem(0)[1].num_passes += 1  # the head's own count leaves with it
         self.remove(request)
 
     def refuse(self, request: Request, need: int, retry_at: float | None) -> None:
         self._unfile(request.rank)
         self._file(request.rank, need, retry_at)
 
+    def park(self, request: Request, event: Hashable, has_happened: Callable[[], bool]) -> None:
+        """Set a request aside, whatever the room. Each step asks once about each event, however many await it."""
+        self.refuse(request, sys.maxsize, None)
+        self._parked.setdefault(event, (has_happened, {}))[1][request.rank] = request
+
     def wake(self, request: Request) -> None:
         if self._entries[request.rank].need:
             self.refuse(request, 0, None)
 
-    def wake_overdue(self, now: float) -> None:
-        """The head and one other at most, so that thousands falling due together cost a step nothing."""
+    def wake_due(self, now: float) -> None:
+        for event in [event for event, (has_happened, _) in self._parked.items() if has_happened()]:
+            for request in filter(self.__contains__, self._parked.pop(event)[1].values()):
+                self.wake(request)
+        # The head and one other at most, so that thousands falling due together cost a step nothing.
         if self._head and (retry_at := self._entries[self._head.rank].retry_at) is not None and retry_at <= now:
             self.wake(self._head)
         if self._deadlines and self._deadlines[0][0] <= now:
@@ -81,8 +93,7 @@ class WaitingQueue:
             return None
         if self._entries[head.rank].need <= room:
             return head
-        # Passes are counted from a request's arrival, so none behind the head has been passed more often.
-        if self.num_passes - head.passes_at_arrival >= self._max_passes:
+        if self._entries[head.rank].num_passes >= self._max_passes:
             return None
         rank = min((self._by_need[need][0] for need in self._by_need.irange(maximum=room)), default=None)
         return None if rank is None else self._entries[rank].request

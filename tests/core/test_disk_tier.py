@@ -2,6 +2,7 @@ import hashlib
 import os
 import struct
 import zlib
+from concurrent.futures import Future
 
 import pytest
 
@@ -104,3 +105,25 @@ def test_a_restore_waits_for_host_pages_that_saves_are_using(tmp_path):
     driver.step(3)
     driver.drain()
     assert driver.cached[restore] == 20
+
+
+def test_a_prefix_that_stays_in_use_is_written_too(tmp_path):
+    driver = Driver(host_pages=20, kv_offload_dir=tmp_path)
+    driver.add(HISTORY[:13], 400)
+    brief = driver.add(HISTORY)
+    driver.step_until(lambda: brief in driver.reasons)
+    driver.step(2)
+    assert driver.running == [0]
+    driver.engine.close()
+    assert run_once(tmp_path) == 20
+
+
+def test_a_slow_disk_leaves_room_for_swaps(tmp_path, monkeypatch):
+    driver = Driver(num_kv_pages=6, host_pages=20, kv_offload_dir=tmp_path)
+    monkeypatch.setattr(driver.engine.tiers.disk, "write", lambda keys, pages: Future())
+    for name in "uvwxyz":
+        driver.add(text(name, 21))
+    for name in "abc":
+        driver.add(text(name, 4), 16)
+    driver.step_until(lambda: len(driver.reasons) == 9)
+    assert driver.stats.swap_out_pages > 0

@@ -91,3 +91,50 @@ def test_a_reset_empties_every_tier_and_waits_for_an_idle_engine(tmp_path):
     assert list(tmp_path.iterdir())
     assert driver.engine.reset_prefix_cache()
     assert driver.run(A[:21]) == 0
+
+
+def test_saving_ahead_of_a_long_prompt_does_not_wait_for_the_decodes_to_end():
+    driver = Driver(num_kv_pages=500, host_pages=1000, max_num_batched_tokens=16)
+    for name in "wxyz":
+        driver.run(text(name, 500))
+    for length in range(1, 5):  # between them they take a page at every step
+        driver.add([length] * length, 200)
+    driver.step(5)
+    long = driver.add(text("l", 200))
+    driver.step(5)
+    assert long in driver.running
+    driver.drain()
+
+
+def test_those_who_await_a_shared_prefix_hold_nobody_back_and_wait_only_for_what_they_share():
+    driver = Driver(long_prefill_token_threshold=4, max_num_seqs=3)
+    long = text("l", 200)
+    for _ in range(4):
+        driver.add(long)
+    partly, unrelated = driver.add(long[:12] + text("p", 3)), driver.add(text("u", 3))
+    driver.step(6)
+    assert driver.cached == {unrelated: 0, partly: 12}
+    driver.drain()
+
+
+def test_the_host_keeps_a_conversations_head_longer_than_its_later_turns():
+    driver = Driver(num_kv_pages=8, host_pages=8)
+    driver.run(A[:13])
+    driver.run(A[:25])
+    driver.run(text("b", 13))
+    driver.engine.pool.forget_keys()
+    assert driver.run(A[:25]) == 20
+
+
+def test_an_interrupted_step_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
+    def interrupt(plan):
+        raise KeyboardInterrupt
+
+    driver = Driver(host_pages=20, kv_offload_dir=tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(driver.executor, "launch", interrupt)
+        driver.run(A)
+    driver.engine.abort(0)
+    driver.add(A, 3)
+    driver.step_until(lambda: not driver.engine.has_work)
+    assert driver.cached == {1: 0}

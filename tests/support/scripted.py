@@ -4,6 +4,7 @@ import time
 import zlib
 from array import array
 from collections import deque
+from dataclasses import replace
 
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.engine import Engine
@@ -162,6 +163,8 @@ class FakeClock:
 
 
 def scripted_engine(host_pages=0, clock=None, **options):
-    config = EngineConfig(model="scripted", swap_space=host_pages and (host_pages + 0.5) * MB / 2**30, **options)
+    options.setdefault("num_kv_pages", 200)
+    config = EngineConfig(model="scripted", swap_space=host_pages and (host_pages + 0.5) * 16 / 2**30, **options)
     executor = ScriptedExecutor(config)
+    executor.facts = replace(executor.facts, page_bytes=16)
     return Engine(config, executor, register_model(config, executor), clock or FakeClock()), executor
