@@ -21,4 +21,4 @@ class Completion:
     text: str
     token_ids: list[int]
     finish_reason: str
-    num_cached_tokens: int  # prompt tokens that came from the prefix cache
+    num_cached_tokens: int = field(compare=False)  # prompt tokens that came from the prefix cache

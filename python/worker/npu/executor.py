@@ -2,7 +2,6 @@
 
 import logging
 import time
-from dataclasses import replace
 
 import torch
 
@@ -10,7 +9,7 @@ from pypto_lib.errors import ProgramError
 from pypto_lib.limits import MAX_ELEMENTS
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import StartupError
-from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.plan import Chunk, StepPlan
 from pypto_serving.model.batch import Batch
 from pypto_serving.worker.executor import DeviceExecutor, Prediction
 from pypto_serving.worker.model_source import ModelSource
@@ -76,7 +75,7 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
         else:
             super().warm_up(widest, deepest)
         # The decode program has a workspace of its own.
-        decodes = [replace(chunk, token_ids=chunk.token_ids[:1]) for chunk in widest.chunks]
+        decodes = [Chunk(chunk.start, chunk.token_ids[:1], chunk.pages, samples=True) for chunk in widest.chunks]
         self.rehearse(StepPlan(decodes, widest.sampled, len(decodes)), num_layers=1)
 
     def close(self) -> None:
