@@ -5,7 +5,7 @@ from pypto_serving.core.errors import ConfigError, EngineError, InvalidRequestEr
 from pypto_serving.core.sampling import SamplingParams
 from pypto_serving.llm import LLM
 from pypto_serving.server.async_llm import AsyncLLM
-from pypto_serving.text.results import Completion, Delta
+from pypto_serving.text.results import Completion, Delta, Logprob, ToolCall
 
 __all__ = [
     "LLM",
@@ -16,6 +16,8 @@ __all__ = [
     "EngineConfig",
     "EngineError",
     "InvalidRequestError",
+    "Logprob",
     "SamplingParams",
     "StartupError",
+    "ToolCall",
 ]

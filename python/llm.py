@@ -1,6 +1,6 @@
 """A model in this process, for ordinary Python programs."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from os import PathLike
 from typing import Any
 
@@ -9,8 +9,9 @@ from pypto_serving.core.errors import EngineError
 from pypto_serving.core.model_folder import locate_model
 from pypto_serving.core.sampling import SamplingParams
 from pypto_serving.text.choice import Choice
-from pypto_serving.text.conversation import Message
+from pypto_serving.text.conversation import ChatOptions
 from pypto_serving.text.frontend import Frontend, Prompts, TextFiles
+from pypto_serving.text.messages import Message
 from pypto_serving.text.results import Completion, Delta
 
 
@@ -20,7 +21,7 @@ class LLM:
     def __init__(self, model: "str | PathLike[str] | EngineConfig", **options: Any) -> None:
         self.config = EngineConfig.of(model, **options)
         folder = locate_model(self.config.model, with_weights=self.config.load_format != "dummy")
-        files = TextFiles(folder)
+        files = TextFiles(folder, self.config.chat_template)
 
         from pypto_serving.worker.startup import start_engine  # imports torch
 
@@ -35,18 +36,19 @@ class LLM:
         return self._complete(self._frontend.prepare(prompts, params))
 
     def chat(
-        self,
-        messages: Sequence[Message],
-        params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
     ) -> list[Completion]:
-        """Answer one conversation."""
-        return self._complete(self._frontend.prepare_chat(messages, params, chat_template_kwargs))
+        """Answer one conversation. The options, such as `tools` and `enable_thinking`, are those of the HTTP API."""
+        return self._complete(self._frontend.prepare_chat(messages, params, ChatOptions(**options)))
 
     def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> Generator[Delta, None, None]:
         """Like `generate`, a piece at a time. Closing the generator aborts whatever is unfinished."""
         return self._run(self._frontend.prepare(prompts, params))
+
+    def stream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
+    ) -> Generator[Delta, None, None]:
+        return self._run(self._frontend.prepare_chat(messages, params, ChatOptions(**options)))
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. False, with nothing done, while a stream is unfinished."""

@@ -73,3 +73,10 @@ def test_the_cpu_path_never_loads_pypto(tiny_qwen3):
     modules = modules_after(f"import pypto_serving as p; p.LLM({str(tiny_qwen3)!r}, backend='cpu').generate('a')")
     assert "torch" in modules
     assert not modules & {"pypto", "pypto_lib"}
+
+
+def test_greedy_output_is_the_same_cold_cached_and_in_a_batch(llm):
+    prompt = "a prompt of more than two pages of sixteen tokens"
+    replies = [*llm.generate(prompt, GREEDY), *llm.generate(prompt, GREEDY), *llm.generate([prompt] * 3, GREEDY)]
+    assert [reply.num_cached_tokens for reply in replies] == [0, 48, 48, 48, 48]
+    assert len({tuple(reply.token_ids) for reply in replies}) == 1

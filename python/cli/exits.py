@@ -13,7 +13,7 @@ def plain_errors(program: str) -> Iterator[None]:
     try:
         yield
     except (ConfigError, InvalidRequestError, StartupError, EngineError) as error:
-        print(f"{program}: error: {error}", file=sys.stderr)
+        print(f"{program}: error:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

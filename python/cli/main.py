@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import importlib
 import logging
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -13,10 +15,20 @@ from pypto_serving.core.logs import log_to_stderr
 from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.config import ServerConfig
 
+# Each is a module of this package with a `main(argv)`.
+_SUBCOMMANDS = {"chat": "chat with a running server"}
+
 
 def main(argv: Sequence[str] | None = None, engine: type[AsyncLLM] = AsyncLLM) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in _SUBCOMMANDS:
+        importlib.import_module(f"pypto_serving.cli.{argv[0]}").main(argv[1:])
+        return
     parser = argparse.ArgumentParser(
-        prog="pypto-serve", description="Serve a model behind an OpenAI-style API.", allow_abbrev=False
+        prog="pypto-serve",
+        description="Serve a model behind an OpenAI-style API.",
+        epilog="Also: " + "; ".join(f"`pypto-serve {name}` to {does}" for name, does in _SUBCOMMANDS.items()) + ".",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=metadata.version("pypto-serving"))
     add_flags(parser, EngineConfig, "engine")

@@ -16,6 +16,7 @@ class EngineConfig:
     load_format: Literal["safetensors", "dummy"] = option(
         "safetensors", "`dummy` makes seeded random weights, so no weight file is needed."
     )
+    chat_template: str | None = option(None, "A Jinja file to use in place of the model's template.", metavar="FILE")
     num_layers_override: int | None = option(None, "Run only the first N layers.", at_least=1)
     max_model_len: int | None = option(
         None, "Most tokens in one request, prompt and output. Default: the model's limit, or what fits.", at_least=2
@@ -80,7 +81,7 @@ class EngineConfig:
     steps_in_flight: int = option(2, "2 plans each step while the one before it runs.", at_least=1, at_most=2)
 
     def __post_init__(self) -> None:
-        for name in ("model", "kv_offload_dir"):
+        for name in ("model", "chat_template", "kv_offload_dir"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
         check_options(self)

@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +15,7 @@ from pypto_serving.core.page_pool import PagePool
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.registration import Registration
-from pypto_serving.core.request import FirstTokenFacts, NewRequest, Request, TokenOutput, check_prompt
+from pypto_serving.core.request import FirstTokenFacts, Guidance, Guide, NewRequest, Request, TokenOutput, check_prompt
 from pypto_serving.core.scheduler import Scheduler
 from pypto_serving.core.stats import EngineStats
 from pypto_serving.core.tiers import LowerTiers
@@ -28,10 +30,18 @@ class Clock(Protocol):
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, executor: Executor, registration: Registration, clock: Clock = time):
+    def __init__(
+        self,
+        config: EngineConfig,
+        executor: Executor,
+        registration: Registration,
+        compile_guide: Callable[[Guidance], Future[Guide]] | None = None,
+        clock: Clock = time,
+    ) -> None:
         self.registration = registration
         self._config = config
         self._executor = executor
+        self._compile_guide = compile_guide
         self._clock = clock
         self._overlap = config.steps_in_flight > 1
         self._stats = EngineStats()
@@ -48,6 +58,7 @@ class Engine:
         self.tiers = LowerTiers(executor, cache, self.registration.num_host_pages, self._disk, self._stats)
         self.scheduler = Scheduler(self._config, executor.limits, cache, self.tiers, self._stats)
         self._requests: dict[int, Request] = {}
+        self._compiling: dict[int, Future[Guide]] = {}  # these requests reach the scheduler when their guides are ready
         self._in_flight: tuple[StepPlan, Step] | None = None
         self._outputs: list[TokenOutput] = []
 
@@ -65,7 +76,11 @@ class Engine:
     def add(self, new: NewRequest) -> None:
         check_prompt(new.prompt_token_ids, self.registration.max_model_len, self.registration.vocab_size)
         request = self._requests[new.request_id] = Request(new, self.registration.max_model_len)
-        self.scheduler.add(request, self._clock.monotonic())
+        if new.guidance is None:
+            self.scheduler.add(request, self._clock.monotonic())
+        else:
+            assert self._compile_guide is not None
+            self._compiling[request.id] = self._compile_guide(new.guidance)
 
     def abort(self, request_id: int) -> None:
         """End a request now. One that has already ended is left alone."""
@@ -84,6 +99,7 @@ class Engine:
             raise
 
     def _step(self) -> list[TokenOutput]:
+        self._take_compiled()
         plan = self.scheduler.plan(self._clock.monotonic())
         step = None
         if plan.chunks:
@@ -129,6 +145,19 @@ class Engine:
             self.tiers.disk.close()
         self._executor.close()
 
+    def _take_compiled(self) -> None:
+        while self._compiling:
+            request_id, guide = next(iter(self._compiling.items()))  # they are compiled in order
+            if not guide.done():
+                return
+            request = self._requests[request_id]
+            if error := guide.exception():
+                self._outputs.append(TokenOutput(request_id, [], "invalid", str(error)))
+                self._finish(request)
+            else:
+                request.guide = self._compiling.pop(request_id).result()
+                self.scheduler.add(request, self._clock.monotonic())
+
     def _collect(self) -> None:
         if self._in_flight is None:
             return
@@ -139,6 +168,10 @@ class Engine:
             output = TokenOutput(request.id, [token_id], request.append(token_id))
             if len(request.token_ids) == request.num_prompt_tokens + 1:
                 output.first = FirstTokenFacts(request.num_cached_tokens, request.queue_seconds or 0.0)
+            if request.unsent_scores:
+                output.scores, request.unsent_scores = request.unsent_scores, []
+            if request.guide is not None and (fault := request.guide.accept(token_id)):
+                output = TokenOutput(request.id, [], "invalid", fault)
             self._outputs.append(output)
             if output.finish_reason:
                 self._finish(request)
@@ -147,4 +180,7 @@ class Engine:
         """The one way a request ends, once its final output is queued."""
         request.finished = True
         del self._requests[request.id]
-        self.scheduler.remove(request)
+        if guide := self._compiling.pop(request.id, None):
+            guide.cancel()
+        else:
+            self.scheduler.remove(request)

@@ -53,7 +53,7 @@ class Step(Protocol):
         """Whether `result` would return without waiting."""
 
     def result(self) -> list[int]:
-        """One token for each of the plan's sampled requests."""
+        """One token for each of the plan's sampled requests. Any logprobs are added to the requests too."""
 
 
 class Executor(Protocol):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ def read_text(path: Path) -> str:
     """A text file's content, whichever byte-order mark and line ends it was saved with."""
     try:
         data = path.read_bytes()
+        refuse_lfs_pointer(path, data)
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
@@ -53,3 +55,27 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def special_token_names(tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like; older files store each as an object."""
+    values = {key: value for key, value in tokenizer_config.items() if key.endswith("_token")}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def read_end_token_ids(folder: Path, token_id: Callable[[str], int | None]) -> frozenset[int]:
+    """Each of three files can name an end token that the others omit."""
+    eos_token = special_token_names(read_json(folder / "tokenizer_config.json", required=False)).get("eos_token")
+    ends = [token_id(eos_token) if eos_token else None]
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        named = read_json(path, required=False).get("eos_token_id")
+        ends += named if isinstance(named, list) else [named]
+        if not all(end is None or type(end) is int for end in ends):
+            raise StartupError(f"{path}: eos_token_id must be a token id or a list of them.")
+    return frozenset(end for end in ends if end is not None and end >= 0)
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise StartupError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")

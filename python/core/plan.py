@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pypto_serving.core.request import Request
+from pypto_serving.core.request import NEVER, Request
 
 
 class Chunk(msgspec.Struct, gc=False):
@@ -29,6 +29,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     sampled: list[Request] = field(default_factory=list)  # the owners of the chunks that sample, in order
     num_tokens: int = 0
+    scored: dict[int, tuple[Request, int]] = field(default_factory=dict)  # by chunk: whose prompt, from what position
 
     def add(self, request: Request, count: int) -> None:
         """Take the request's next `count` tokens, and advance it as if they had run."""
@@ -37,6 +38,9 @@ class StepPlan:
         token_ids = request.token_ids[start:end]
         if len(token_ids) < count:
             token_ids.append(~request.sample_index)
+        if end > request.next_scored:
+            self.scored[len(self.chunks)] = request, request.next_scored
+            request.next_scored = end if end < request.num_prompt_tokens - 1 else NEVER
         samples = end == request.num_known
         if samples:
             request.num_known += 1

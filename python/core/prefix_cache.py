@@ -19,14 +19,15 @@ class PrefixCache:
     def key(self, request: Request, index: int) -> bytes:
         keys, size = request.page_keys, self.block_size
         while len(keys) <= index:
-            parent = keys[-1] if keys else _root_key(request.params.cache_salt)
+            parent = keys[-1] if keys else self._root_key(request)
             start = len(keys) * size
             keys.append(hashlib.sha256(parent + self._pack(*request.token_ids[start : start + size])).digest())
         return keys[index]
 
     def reusable_key(self, request: Request, index: int) -> bytes | None:
-        """None from the page of the last token on: that one must be computed, as its logits are needed."""
-        reusable = self.enabled and (index + 1) * self.block_size < len(request.token_ids)
+        """None from the first page on that has a token whose logits are needed, as the last token's always are."""
+        needed = min(len(request.token_ids) - 1, request.next_scored)
+        reusable = self._shares(request) and (index + 1) * self.block_size <= needed
         return self.key(request, index) if reusable else None
 
     def match(self, request: Request, pool: PagePool, start: int = 0) -> list[int]:
@@ -49,7 +50,7 @@ class PrefixCache:
 
     def publish(self, request: Request) -> None:
         full = min(request.num_computed, len(request.token_ids)) // self.block_size
-        if self.enabled:
+        if self._shares(request):
             for index in range(request.num_published, full):
                 self.pool.publish(request.pages[index], self.key(request, index))
         request.num_published = full
@@ -60,7 +61,11 @@ class PrefixCache:
         del request.pages[:]
         request.num_computed = request.num_published = 0
 
+    def _shares(self, request: Request) -> bool:
+        return self.enabled or request.params.n > 1
 
-def _root_key(salt: str | None) -> bytes:
-    # Not SHA-256: a salt spelled like a parent and its tokens must not give that page's key.
-    return hashlib.blake2s((salt or "").encode()).digest()
+    def _root_key(self, request: Request) -> bytes:
+        # With caching off, the replies to one prompt still share its pages, but with nobody else.
+        salt = request.params.cache_salt if self.enabled else str(request.family)
+        # Not SHA-256: a salt spelled like a parent and its tokens must not give that page's key.
+        return hashlib.blake2s((salt or "").encode()).digest()

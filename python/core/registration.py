@@ -150,7 +150,7 @@ def warm_up_plans(limits: StepLimits, max_model_len: int) -> tuple[StepPlan, Ste
 
 
 def _dummy_plan(spans: list[tuple[int, int]], limits: StepLimits) -> StepPlan:
-    hungriest = SamplingParams(temperature=1.0, top_p=0.999, seed=0)
+    hungriest = SamplingParams(temperature=1.0, top_p=0.999, seed=0, logprobs=1)
     plan = StepPlan()
     for start, count in spans:
         pages = array("i", [0]) * pages_for(start + count, limits.block_size)

@@ -1,6 +1,7 @@
 """Sources of named tensors: a folder of safetensors files, or seeded noise."""
 
 import hashlib
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from pypto_serving.core.errors import StartupError
-from pypto_serving.core.model_folder import read_json
+from pypto_serving.core.model_folder import read_json, refuse_lfs_pointer
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -31,13 +32,13 @@ class SafetensorsCheckpoint:
         self._folder = folder
         self._digests: dict[str, str] | None = {} if fingerprinted else None  # hashing 14B weights takes a while
         index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-        if single.exists():
+        if os.path.lexists(single):
             with _open(single) as file:
                 self._files = dict.fromkeys(file.keys(), single)
         elif index.exists():
             self._files = _read_index(index)
         else:
-            raise StartupError(f"{folder} has neither {single.name} nor {index.name}.")
+            raise StartupError(_explain_no_weights(folder, single, index))
 
     def has_distinct_head(self) -> bool:
         return HEAD in self._files and not torch.equal(self._map(HEAD), self._map(EMBEDDING))
@@ -91,6 +92,19 @@ class DummyCheckpoint:
             rows.copy_(torch.empty(rows.shape).uniform_(-bound, bound, generator=generator).bfloat16())
 
 
+def _explain_no_weights(folder: Path, single: Path, index: Path) -> str:
+    for pattern, fault in (
+        ("model-*-of-*.safetensors", f"is a shard, but {index.name}, which lists the shards, is missing"),
+        ("*.safetensors", f"is not named {single.name}, and there is no {index.name}"),
+        ("pytorch_model*.bin", "is a pickle, which could run code; only safetensors weights are read"),
+        ("*.pt*", "is a pickle, which could run code; only safetensors weights are read"),
+        ("*.gguf", "is in GGUF format; only safetensors weights are read"),
+    ):
+        if found := min(folder.glob(pattern), default=None):
+            return f"{found} {fault}."
+    return f"{folder} has neither {single.name} nor {index.name}; only safetensors weights are read."
+
+
 def _digest_of(tensors: dict[str, str]) -> str:
     return hashlib.sha256("".join(f"{name}={tensors[name]}\n" for name in sorted(tensors)).encode()).hexdigest()
 
@@ -111,7 +125,11 @@ def _read_index(index: Path) -> dict[str, Path]:
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
+        with path.open("rb") as raw:
+            refuse_lfs_pointer(path, raw.read(64))
         with safe_open(path, framework="pt") as file:
             yield file
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
         raise StartupError(f"{path} is damaged or cut off: {error}.") from error

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from os import PathLike
 from typing import Any, ClassVar
@@ -15,9 +15,31 @@ from pypto_serving.core.sampling import SamplingParams
 from pypto_serving.server.metrics import Metrics, RequestTimer
 from pypto_serving.server.worker_client import WorkerClient
 from pypto_serving.text.choice import Choice
-from pypto_serving.text.conversation import Message
+from pypto_serving.text.conversation import ChatOptions
 from pypto_serving.text.frontend import Frontend, Prompts, TextFiles
+from pypto_serving.text.messages import Message
 from pypto_serving.text.results import Completion, Delta
+
+
+class _Mailbox:
+    """Holds one output for each request, merging those that come while the reader lags."""
+
+    def __init__(self) -> None:
+        self._unread: dict[int, TokenOutput] = {}
+        self._order: asyncio.Queue[int] = asyncio.Queue()
+
+    def put(self, output: TokenOutput) -> None:
+        earlier = self._unread.setdefault(output.request_id, output)
+        if earlier is output:
+            self._order.put_nowait(output.request_id)
+            return
+        earlier.token_ids += output.token_ids
+        earlier.finish_reason, earlier.error = output.finish_reason, output.error
+        if earlier.scores and output.scores:
+            earlier.scores += output.scores
+
+    async def get(self) -> TokenOutput:
+        return self._unread.pop(await self._order.get())
 
 
 class AsyncLLM:
@@ -37,7 +59,7 @@ class AsyncLLM:
         folder = locate_model(self.config.model, with_weights=self.config.load_format != "dummy")
         worker = await WorkerClient.spawn(self.worker_command, self.config, folder)
         try:
-            files = await asyncio.to_thread(TextFiles, folder)
+            files = await asyncio.to_thread(TextFiles, folder, self.config.chat_template)
             self._started = Frontend(files, await worker.wait_ready()), worker
         except BaseException:
             await worker.close()
@@ -66,19 +88,18 @@ class AsyncLLM:
         return await self.complete(await asyncio.to_thread(self.frontend.prepare, prompts, params))
 
     async def chat(
-        self,
-        messages: Sequence[Message],
-        params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
     ) -> list[Completion]:
-        choices = await asyncio.to_thread(self.frontend.prepare_chat, messages, params, chat_template_kwargs)
+        choices = await asyncio.to_thread(self.frontend.prepare_chat, messages, params, ChatOptions(**options))
         return await self.complete(choices)
 
-    async def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self.run(await asyncio.to_thread(self.frontend.prepare, prompts, params))) as deltas:
-            async for delta in deltas:
-                yield delta
+    def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> AsyncGenerator[Delta, None]:
+        return self._prepare_and_run(lambda: self.frontend.prepare(prompts, params))
+
+    def stream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
+    ) -> AsyncGenerator[Delta, None]:
+        return self._prepare_and_run(lambda: self.frontend.prepare_chat(messages, params, ChatOptions(**options)))
 
     async def reset_prefix_cache(self, force: bool = False) -> bool:
         """Forget every cached prefix. False if requests are live, unless forced: they are then recomputed."""
@@ -94,12 +115,12 @@ class AsyncLLM:
         """Closing or cancelling the generator aborts whatever is unfinished."""
         worker = self.worker
         unfinished = {choice.request.request_id: choice for choice in choices}
-        outputs: asyncio.Queue[TokenOutput] = asyncio.Queue()
+        outputs = _Mailbox()
         timers = {request_id: RequestTimer(self.metrics, choice) for request_id, choice in unfinished.items()}
 
         def on_output(output: TokenOutput) -> None:
             timers[output.request_id].on_output(output)  # here, so that a slow reader does not distort the times
-            outputs.put_nowait(output)
+            outputs.put(output)
 
         try:
             for choice in choices:
@@ -118,6 +139,11 @@ class AsyncLLM:
             for request_id in unfinished:
                 worker.abort(request_id)
                 timers[request_id].on_finish("error" if worker.failure else "abort")
+
+    async def _prepare_and_run(self, prepare: Callable[[], list[Choice]]) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self.run(await asyncio.to_thread(prepare))) as deltas:
+            async for delta in deltas:
+                yield delta
 
     def _require_started(self) -> tuple[Frontend, WorkerClient]:
         if self._started is None:

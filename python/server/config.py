@@ -1,5 +1,6 @@
 """The table of HTTP server options."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -7,16 +8,33 @@ from typing import Literal
 from pypto_serving.core.errors import ConfigError
 from pypto_serving.core.options import check_options, option
 
+API_KEY_VARIABLE = "PYPTO_API_KEY"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     served_model_name: str | None = option(None, "The model's name in the API. Default: --model.", metavar="NAME")
     host: str = option("127.0.0.1", "The address to listen on.", metavar="ADDRESS")
     port: int = option(8000, "The port to listen on; 0 takes a free one.", at_least=0, at_most=65535)
+    api_key: str | None = option(
+        None, f"Every route but /health needs this key. Default: ${API_KEY_VARIABLE}.", metavar="KEY"
+    )
+    allowed_origins: str | None = option(
+        None, "Web origins that browsers may call from, comma-separated, or `*`. Default: none.", metavar="ORIGINS"
+    )
+    max_queued_requests: int = option(4096, "Requests past --max-num-seqs that may wait; more get a 429.", at_least=0)
+    client_timeout: float = option(
+        60.0, "Drop a client that takes this long to send its body, or to read on.", metavar="SECONDS", above=0
+    )
     metrics_prefix: str = option("pypto", "Starts each metric's name; `vllm` fits its dashboards.", metavar="NAME")
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least severe lines to log.")
 
     def __post_init__(self) -> None:
         check_options(self)
+        # Stripped, as a key read from a file often ends in a newline that no header could carry.
+        given = self.api_key or os.environ.get(API_KEY_VARIABLE)
+        if given and not given.strip():
+            raise ConfigError("The API key is blank.")
+        object.__setattr__(self, "api_key", given.strip() if given else None)
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*:?", self.metrics_prefix):
             raise ConfigError(f"--metrics-prefix must be letters, digits and underscores, not {self.metrics_prefix!r}.")

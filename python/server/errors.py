@@ -2,18 +2,25 @@
 
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from pypto_serving.core.errors import EngineError, InvalidRequestError
-from pypto_serving.server.responses import JsonResponse
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
 
 
 class UnknownModelError(InvalidRequestError):
     def __init__(self, asked: str, served: str) -> None:
-        super().__init__(f"The model {asked!r} is not served here; {served!r} is.", "model", "model_not_found")
+        super().__init__(f"The model {asked!r:.200} is not served here; {served!r} is.", "model", "model_not_found")
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -24,6 +31,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         message, param, code = str(error), error.param, error.code
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
+        code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
     elif isinstance(error, ClientDisconnect):
         status, message = 400, "The client left before it had sent its request."
     elif isinstance(error, EngineError):
@@ -34,10 +42,14 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    return JsonResponse(body, status, headers=getattr(error, "headers", None))
+
+
 def install_error_handlers(app: FastAPI) -> None:
     async def respond(_: Request, error: Exception) -> Response:
-        status, body = describe(error)
-        return JsonResponse(body, status, headers=getattr(error, "headers", None))
+        return error_response(error)
 
     for kind in (InvalidRequestError, HTTPException, ClientDisconnect, EngineError, Exception):
         app.add_exception_handler(kind, respond)

@@ -130,6 +130,7 @@ class RequestTimer:
     def on_finish(self, reason: str) -> None:
         if not (metrics := self._metrics):
             return
+        reason = "stop" if reason == "tool_calls" else reason
         metrics.ended[reason].inc()
         if reason in ("abort", "error"):
             return

@@ -3,15 +3,16 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
-from pypto_serving.core.errors import EngineError
+from pypto_serving.core.errors import EngineError, InvalidRequestError
 from pypto_serving.server.bodies import GenerationBody
 from pypto_serving.server.errors import describe
 from pypto_serving.text.choice import Choice
-from pypto_serving.text.results import Completion, Delta
+from pypto_serving.text.results import Completion, Delta, Logprob, ToolCall
 
 Json = dict[str, Any]
 
@@ -31,17 +32,19 @@ class Reply(ABC):
         return {**self._header, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Json, None]:
-        include_usage = self.body.stream_options.include_usage
-        chunk = {**self._header, "object": self.chunk_object} | ({"usage": None} if include_usage else {})
+        options = self.body.stream_options
+        chunk = {**self._header, "object": self.chunk_object} | ({"usage": None} if options.include_usage else {})
         try:
             async with aclosing(deltas):
                 async for delta in deltas:
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = self._usage()
                     for part, fields in self._delta_fields(delta):
                         yield {**chunk, "choices": [self._choice(delta.index, part, fields)]}
-        except EngineError as error:  # the status line has gone, so the error travels as an event
+        except (EngineError, InvalidRequestError) as error:  # the status line has gone, so it travels as an event
             yield describe(error)[1]
             return
-        if include_usage:
+        if options.include_usage:
             yield {**chunk, "choices": [], "usage": self._usage()}
 
     @abstractmethod
@@ -50,18 +53,24 @@ class Reply(ABC):
     @abstractmethod
     def _delta_fields(self, delta: Delta) -> Iterator[tuple[Delta, Json]]: ...
 
+    @abstractmethod
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json: ...
+
     def _choice(self, index: int, part: Completion | Delta, fields: Json) -> Json:
-        choice = {"index": index, **fields, "logprobs": None, "finish_reason": part.finish_reason}
+        logprobs = self._logprobs(index, part.logprobs) if part.logprobs else None
+        choice = {"index": index, **fields, "logprobs": logprobs, "finish_reason": part.finish_reason}
         return choice | {"token_ids": part.token_ids} if self.body.return_token_ids else choice
 
     def _usage(self) -> Json:
-        prompt = sum(len(choice.request.prompt_token_ids) for choice in self.choices)
+        firsts = [choice for choice in self.choices if not choice.request.sibling]  # a prompt counts once
+        prompt = sum(len(choice.request.prompt_token_ids) for choice in firsts)
         completion = sum(len(choice.token_ids) for choice in self.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.num_cached_tokens for choice in self.choices)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.num_cached_tokens for choice in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.num_reasoning_tokens for each in self.choices)},
         }
 
 
@@ -69,11 +78,30 @@ class CompletionReply(Reply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
+    def __init__(self, model: str, body: GenerationBody, choices: Sequence[Choice]) -> None:
+        super().__init__(model, body, choices)
+        self._offsets: Counter[int] = Counter()
+
     def _whole_fields(self, completion: Completion) -> Json:
         return {"text": completion.text}
 
     def _delta_fields(self, delta: Delta) -> Iterator[tuple[Delta, Json]]:
         yield delta, {"text": delta.text}
+
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        offsets = []
+        for entry in logprobs:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # the characters it starts
+        return {
+            "tokens": [_spelling(entry) for entry in logprobs],
+            "token_logprobs": [entry.logprob for entry in logprobs],
+            "top_logprobs": [
+                None if entry.logprob is None else {_spelling(each): each.logprob for each in (*entry.top, entry)}
+                for entry in logprobs
+            ],
+            "text_offset": offsets,
+        }
 
 
 class ChatReply(Reply):
@@ -86,10 +114,42 @@ class ChatReply(Reply):
         self._opened: set[int] = set()
 
     def _whole_fields(self, completion: Completion) -> Json:
-        return {"message": {"role": "assistant", "content": completion.text, "refusal": None}}
+        content = completion.text or (None if completion.tool_calls or completion.reasoning else "")
+        return {"message": {"role": "assistant", "content": content, "refusal": None, **_extras(completion)}}
 
     def _delta_fields(self, delta: Delta) -> Iterator[tuple[Delta, Json]]:
         if delta.index not in self._opened:
             self._opened.add(delta.index)
-            yield Delta(delta.index), {"delta": {"role": "assistant", "content": ""}}
-        yield delta, {"delta": {"content": delta.text} if delta.text else {}}
+            yield Delta(delta.index), {"delta": {"role": "assistant"}}
+        fields = ({"content": delta.text} if delta.text else {}) | _extras(delta)
+        if fields or delta.finish_reason or delta.logprobs or self.body.return_token_ids:
+            yield delta, {"delta": fields}
+
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        def shape(entry: Logprob) -> Json:
+            return {"token": _spelling(entry), "logprob": entry.logprob, "bytes": list(entry.token)}
+
+        content = [shape(entry) | {"top_logprobs": list(map(shape, entry.top))} for entry in logprobs]
+        return {"content": content, "refusal": None}
+
+
+def _extras(part: Completion | Delta) -> Json:
+    fields: Json = {"reasoning_content": part.reasoning, "reasoning": part.reasoning} if part.reasoning else {}
+    if part.tool_calls:
+        streamed = isinstance(part, Delta)
+        fields["tool_calls"] = [({"index": call.index} if streamed else {}) | _call(call) for call in part.tool_calls]
+    return fields
+
+
+def _call(call: ToolCall) -> Json:
+    if call.id is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _spelling(entry: Logprob) -> str:
+    """Part of a character is spelled as its bytes, so that no two tokens look alike."""
+    try:
+        return entry.token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token)

@@ -1,16 +1,17 @@
 """Running the HTTP server from start-up to shutdown."""
 
 import asyncio
+import ipaddress
 import logging
 import signal
 import socket
 
 import uvicorn
 
-from pypto_serving.core.errors import EngineError, StartupError
+from pypto_serving.core.errors import StartupError
 from pypto_serving.server.app import create_app
 from pypto_serving.server.async_llm import AsyncLLM
-from pypto_serving.server.config import ServerConfig
+from pypto_serving.server.config import API_KEY_VARIABLE, ServerConfig
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,15 @@ async def serve(llm: AsyncLLM, config: ServerConfig) -> None:
             except OSError as error:  # another server bound the port too, and was ready first
                 raise _cannot_listen(config, error) from error
             host, port = listener.getsockname()[:2]
+            warn_if_open(host, config.api_key)
             log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
             await server.serve([listener])
-            if llm.worker.failure:
-                raise EngineError(llm.worker.failure)
+            llm.worker.check_alive()
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if not api_key and not ipaddress.ip_address(address).is_loopback:
+        log.warning("Anyone who can reach %s may use this server; set --api-key or %s", address, API_KEY_VARIABLE)
 
 
 def _bind(config: ServerConfig) -> socket.socket:

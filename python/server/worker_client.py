@@ -73,10 +73,13 @@ class WorkerClient:
         self._dispatcher = asyncio.create_task(self._dispatch())
         return report.registration
 
-    def submit(self, request: NewRequest, listener: Callable[[TokenOutput], None]) -> None:
-        """`listener` gets each output, the last with a finish reason, unless the request is aborted first."""
+    def check_alive(self) -> None:
         if self.failure:
             raise EngineError(self.failure)
+
+    def submit(self, request: NewRequest, listener: Callable[[TokenOutput], None]) -> None:
+        """`listener` gets each output, the last with a finish reason, unless the request is aborted first."""
+        self.check_alive()
         self._writer.write(frame(request))
         self._listeners[request.request_id] = listener
 
@@ -85,8 +88,7 @@ class WorkerClient:
             self._writer.write(frame(Abort(request_id)))
 
     async def reset_prefix_cache(self, force: bool) -> bool:
-        if self.failure:
-            raise EngineError(self.failure)
+        self.check_alive()
         answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._reset_answers.append(answer)
         self._writer.write(frame(ResetPrefixCache(force)))

@@ -1,6 +1,7 @@
 """A model's chat template, rendered in a sandbox with the settings that transformers uses."""
 
 import json
+import os
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -13,7 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from pypto_serving.core.errors import InvalidRequestError, StartupError
-from pypto_serving.core.model_folder import read_text
+from pypto_serving.core.model_folder import read_text, special_token_names
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -35,13 +36,6 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def special_token_names(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like; older files store each as an object."""
-    values = {key: value for key, value in tokenizer_config.items() if key.endswith("_token")}
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
-
-
 class ChatTemplate:
     def __init__(self, source: str, origin: Path, variables: Mapping[str, str]) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -56,13 +50,16 @@ class ChatTemplate:
             raise StartupError(f"The chat template in {origin} has an error on line {error.lineno}: {error}") from error
 
     @classmethod
-    def find(cls, folder: Path, tokenizer_config: Mapping[str, Any]) -> "ChatTemplate | None":
+    def find(cls, folder: Path, tokenizer_config: dict[str, Any], override: str | None) -> "ChatTemplate | None":
         variables = special_token_names(tokenizer_config)
-        if (path := folder / "chat_template.jinja").exists():
+        path = Path(override).expanduser() if override else folder / "chat_template.jinja"
+        if override or os.path.lexists(path):
             return cls(read_text(path), path, variables)
         source = tokenizer_config.get("chat_template")
         if isinstance(source, list):  # several, by name
             source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+        if not isinstance(source, str | None):
+            raise StartupError(f"{folder / 'tokenizer_config.json'}: chat_template must be text.")
         return cls(source, folder / "tokenizer_config.json", variables) if source else None
 
     def render(self, variables: Mapping[str, Any]) -> str:

@@ -1,10 +1,14 @@
 """One reply on its way from token ids to text. Streamed and whole replies both come from here."""
 
 import codecs
+from collections.abc import Collection
+from dataclasses import replace
 
-from pypto_serving.core.errors import EngineError
-from pypto_serving.core.request import NewRequest, TokenOutput
-from pypto_serving.text.results import Completion, Delta
+from pypto_serving.core.errors import EngineError, InvalidRequestError
+from pypto_serving.core.request import NewRequest, TokenOutput, TokenScore
+from pypto_serving.core.thinking import Phase, ThinkingTracker
+from pypto_serving.text.reply_parser import ReplyParser
+from pypto_serving.text.results import Completion, Delta, Logprob, ToolCall
 from pypto_serving.text.scanner import Scanner
 from pypto_serving.text.tokenizer import Tokenizer
 
@@ -12,52 +16,106 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Choice:
-    def __init__(self, index: int, request: NewRequest, tokenizer: Tokenizer) -> None:
+    """`echoed` is text to start the reply with. Stop strings are sought in all that the model writes."""
+
+    def __init__(
+        self,
+        index: int,
+        request: NewRequest,
+        tokenizer: Tokenizer,
+        phase: Phase = Phase.ANSWERING,
+        tool_names: Collection[str] = (),
+        echoed: str = "",
+    ) -> None:
         self.index = index
         self.request = request
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.num_cached_tokens = 0
         self._tokenizer = tokenizer
-        self._unspoken = tokenizer.special_ids | request.end_token_ids
+        self._echoed = echoed
         self._utf8 = _Utf8Decoder(errors="replace")
         self._stops = Scanner(request.params.stop)
+        self._parser = ReplyParser(phase, tool_names)
+        self._thinking = ThinkingTracker(phase)
         self._texts: list[str] = []
+        self._reasonings: list[str] = []
+        self._calls: list[list[ToolCall]] = []  # each call's pieces
+        self._logprobs: list[Logprob] = []
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._thinking.num_tokens
 
     def feed(self, output: TokenOutput) -> Delta:
         """A stop string finishes the choice before the engine does: the caller then aborts the request."""
+        if output.finish_reason == "invalid":
+            raise InvalidRequestError(output.error or "")
         if output.finish_reason in ("abort", "error"):
             raise EngineError(output.error or "The request was aborted.")
+        delta, scores = Delta(self.index), iter(output.scores or ())
         if output.first:
-            self.num_cached_tokens = output.first.num_cached_tokens
-        delta = Delta(self.index)
+            self.num_cached_tokens, delta.text = output.first.num_cached_tokens, self._echoed
+            if self.request.scores_prompt:
+                first, *rest = self.request.prompt_token_ids
+                delta.logprobs.append(Logprob(first, self._tokenizer.token_bytes(first), None))
+                delta.logprobs += [self._logprob(token_id, next(scores)) for token_id in rest]
+        if self.request.params.max_tokens == 0:  # the engine's one token was only a by-product
+            output = TokenOutput(output.request_id, [], "length")
+        stopped = False
         for token_id in output.token_ids:
             delta.token_ids.append(token_id)
-            if token_id not in self._unspoken:
-                self._read(self._utf8.decode(self._tokenizer.token_bytes(token_id)), delta)
-            if delta.finish_reason:
+            if output.scores:
+                delta.logprobs.append(self._logprob(token_id, next(scores)))
+            if stopped := self._read_token(token_id, delta):
                 break
-        if output.finish_reason and not delta.finish_reason:
-            self._read(self._utf8.decode(b"", final=True), delta)
-            delta.text += self._stops.flush()
-            delta.finish_reason = delta.finish_reason or output.finish_reason
-        self.token_ids += delta.token_ids
-        self._texts.append(delta.text)
-        self.finish_reason = delta.finish_reason
+        if stopped or output.finish_reason:
+            stopped = stopped or self._read(self._utf8.decode(b"", final=True), delta)
+            self._parser.feed(self._stops.flush(), delta, last=True)
+            reason = "stop" if stopped else output.finish_reason
+            delta.finish_reason = "tool_calls" if reason == "stop" and self._parser.num_whole_calls else reason
+        self._keep(delta)
         return delta
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         return Completion(
-            self.request.prompt_token_ids,
-            "".join(self._texts),
-            self.token_ids,
-            self.finish_reason,
-            self.num_cached_tokens,
+            prompt_token_ids=self.request.prompt_token_ids,
+            text="".join(self._texts),
+            reasoning="".join(self._reasonings),
+            tool_calls=[replace(call[0], arguments="".join(piece.arguments for piece in call)) for call in self._calls],
+            token_ids=self.token_ids,
+            logprobs=self._logprobs,
+            finish_reason=self.finish_reason,
+            num_cached_tokens=self.num_cached_tokens,
+            num_reasoning_tokens=self.num_reasoning_tokens,
         )
 
-    def _read(self, text: str, delta: Delta) -> None:
+    def _read_token(self, token_id: int, delta: Delta) -> bool:
+        if token_id in self._tokenizer.unspoken_ids or token_id in self.request.end_token_ids:
+            return False
+        token = self._tokenizer.token_bytes(token_id)
+        self._thinking.feed(token)
+        return self._read(self._utf8.decode(token), delta)
+
+    def _read(self, text: str, delta: Delta) -> bool:
+        """Whether a stop string has been met."""
         safe, stop, _ = self._stops.feed(text)
-        delta.text += safe
-        if stop is not None:
-            delta.finish_reason = "stop"
+        if safe:
+            self._parser.feed(safe, delta)
+        return stop is not None
+
+    def _logprob(self, token_id: int, score: TokenScore) -> Logprob:
+        spell = self._tokenizer.token_bytes
+        return Logprob(token_id, spell(token_id), score.logprob, [Logprob(id, spell(id), by) for id, by in score.top])
+
+    def _keep(self, delta: Delta) -> None:
+        self.token_ids += delta.token_ids
+        self._logprobs += delta.logprobs
+        self._texts.append(delta.text)
+        self._reasonings.append(delta.reasoning)
+        for piece in delta.tool_calls:
+            if piece.id:
+                self._calls.append([])
+            self._calls[-1].append(piece)
+        self.finish_reason = delta.finish_reason

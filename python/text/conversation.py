@@ -1,17 +1,20 @@
-"""From OpenAI-style messages to a prompt's token ids."""
+"""From a chat to a prompt's text, in which only the template has written control tokens."""
 
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pypto_serving.core.errors import InvalidRequestError
+from pypto_serving.core.thinking import THINK_CLOSE, THINK_OPEN, Phase
 from pypto_serving.text.chat_template import ChatTemplate
+from pypto_serving.text.messages import Message, normalise_messages
+from pypto_serving.text.reply_parser import CALL_OPEN
 from pypto_serving.text.tokenizer import Tokenizer
+from pypto_serving.text.tool_prompt import spell_out_tools
+from pypto_serving.text.tools import Tools
 
-Message = Mapping[str, Any]
-
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # What we pass to the template ourselves, and what transformers would take as an order about tokenising.
 _RESERVED_KWARGS = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "conversation"}
@@ -20,48 +23,91 @@ _RESERVED_KWARGS = frozenset(
 )
 
 
-def encode_conversation(
-    tokenizer: Tokenizer, template: ChatTemplate, messages: Sequence[Message], template_kwargs: Mapping[str, Any]
-) -> list[int]:
-    """Only the template may write control tokens: one typed in a message is tokenised as ordinary text."""
-    if reserved := sorted(_RESERVED_KWARGS.intersection(template_kwargs)):
-        raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]!r}.", "chat_template_kwargs")
-    if not messages:
-        raise InvalidRequestError("messages must hold at least one message.", "messages")
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """The keywords of `chat`. They mean what the HTTP fields of the same names do."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    guard: str  # breaks up each control token that a message spelled, so that it is tokenised as text
+    phase: Phase  # where the reply starts
+    tools: Tools
+
+
+def render_chat(
+    tokenizer: Tokenizer, template: ChatTemplate, messages: Sequence[Message], options: ChatOptions
+) -> ChatPrompt:
     guard = secrets.token_hex(8)
-    guarded = []
-    for index, given in enumerate(messages):
-        message = _normalise(given, f"messages[{index}]")
-        # System and assistant text may use markup such as <think>, but never the tokens that delimit turns.
-        trusted = message["role"] in ("system", "assistant")
-        guarded.append(_guard(message, tokenizer.special_pattern if trusted else tokenizer.control_pattern, guard))
-    variables = _guard(dict(template_kwargs), tokenizer.special_pattern, guard)
-    text = template.render({**variables, "messages": guarded, "tools": None, "add_generation_prompt": True})
-    return tokenizer.encode_guarded(text, guard)
+    tools = Tools.parse(options.tools, options.tool_choice, options.parallel_tool_calls)
+    has_tool_format = CALL_OPEN in template.source
+    turns = normalise_messages(messages, parse_arguments="arguments is string" not in template.source)
+    try:
+        turns = [_guard_message(turn, tokenizer, guard) for turn in turns]
+    except RecursionError:  # in the JSON that a call's arguments spell
+        raise InvalidRequestError("A tool call's arguments nest too deeply.", "messages") from None
+    offered = _guard(tools.offered, tokenizer.control_pattern, guard)
+    if not has_tool_format:
+        turns = spell_out_tools(turns, offered)
+    variables = _guard(_template_variables(options), tokenizer.special_pattern, guard)
+    variables |= {"messages": turns, "tools": (has_tool_format and offered) or None}
+
+    if options.continue_final_message:
+        text, phase = _render_to_continue(template, variables, options)
+    else:
+        text = template.render(variables | {"add_generation_prompt": options.add_generation_prompt is not False})
+        tail = text[-100:].rstrip()
+        phase = Phase.THINKING if tail.endswith(THINK_OPEN) else Phase.UNDECIDED
+        phase = Phase.ANSWERING if tail.endswith(THINK_CLOSE) else phase
+    thinks = THINK_CLOSE in template.source or THINK_OPEN in template.source
+    return ChatPrompt(text, guard, phase if thinks else Phase.ANSWERING, tools)
 
 
-def _normalise(message: Message, param: str) -> dict[str, Any]:
-    """Templates drop, without a word, roles they do not know and content that is not a string."""
-    role = message.get("role") if isinstance(message, Mapping) else None
-    if not isinstance(role, str) or role not in _ROLES:
-        raise InvalidRequestError(f"{param}.role must be one of {', '.join(_ROLES)}.", f"{param}.role")
-    present = {key: value for key, value in message.items() if value is not None}
-    content = present.get("content", "" if role == "assistant" else None)
-    return present | {"role": _ROLES[role], "content": _content_text(content, f"{param}.content")}
+def _template_variables(options: ChatOptions) -> dict[str, Any]:
+    given = {"enable_thinking": options.enable_thinking}
+    variables = {
+        key: value
+        for each in (options.chat_template_kwargs or {}, given)
+        for key, value in each.items()
+        if value is not None
+    }
+    if reserved := sorted(_RESERVED_KWARGS.intersection(variables)):
+        raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]!r}.", "chat_template_kwargs")
+    if not isinstance(variables.get("enable_thinking", True), bool):  # a template would take "false" as true
+        raise InvalidRequestError("enable_thinking must be true or false.", "chat_template_kwargs")
+    return variables
 
 
-def _content_text(content: Any, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise InvalidRequestError(f"{param} must be text or a list of text parts.", param)
-    texts = []
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise InvalidRequestError(f"{param}[{index}] is not a text part; this model reads only text.", param)
-        texts.append(part[kind])
-    return "\n".join(texts)
+def _render_to_continue(template: ChatTemplate, variables: dict[str, Any], options: ChatOptions) -> tuple[str, Phase]:
+    final, param = variables["messages"][-1], "continue_final_message"
+    if final["role"] != "assistant" or options.add_generation_prompt:
+        raise InvalidRequestError(f"{param} needs a final assistant message, and no add_generation_prompt.", param)
+    content, end = final["content"], secrets.token_hex(8)
+    still_thinking = content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content
+    if still_thinking:  # a template would put its own, closed, block before this one
+        earlier = {"messages": variables["messages"][:-1], "add_generation_prompt": True, "enable_thinking": True}
+        return template.render(variables | earlier).removesuffix(THINK_OPEN + "\n") + content, Phase.THINKING
+    final["content"] += end
+    text, found, _ = template.render(variables | {"add_generation_prompt": False}).partition(end)
+    if not found:
+        raise InvalidRequestError("The chat template does not show the final message, so it cannot go on.", param)
+    return text, Phase.ANSWERING
+
+
+def _guard_message(message: dict[str, Any], tokenizer: Tokenizer, guard: str) -> dict[str, Any]:
+    guarded: dict[str, Any] = _guard(message, tokenizer.control_pattern, guard)
+    if message["role"] in ("system", "assistant"):  # these may use markup such as <think>, but never delimit turns
+        guarded["content"] = _guard(message["content"], tokenizer.special_pattern, guard)
+    return guarded
 
 
 def _guard(value: Any, tokens: re.Pattern[str], guard: str) -> Any:

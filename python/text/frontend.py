@@ -2,21 +2,25 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pypto_serving.core.errors import InvalidRequestError
 from pypto_serving.core.model_folder import read_json
 from pypto_serving.core.registration import Registration
-from pypto_serving.core.request import NewRequest, check_prompt
+from pypto_serving.core.request import Guidance, NewRequest, check_prompt, check_token_ids, prompt_too_long
 from pypto_serving.core.sampling import SamplingParams
-from pypto_serving.text.chat_template import ChatTemplate, special_token_names
+from pypto_serving.core.thinking import Phase
+from pypto_serving.text.chat_template import ChatTemplate
 from pypto_serving.text.choice import Choice
-from pypto_serving.text.conversation import Message, encode_conversation
+from pypto_serving.text.conversation import ChatOptions, ChatPrompt, render_chat
 from pypto_serving.text.generation_defaults import GenerationDefaults
+from pypto_serving.text.grammar import build_grammar
+from pypto_serving.text.messages import Message
 from pypto_serving.text.tokenizer import Tokenizer
+from pypto_serving.text.tools import Tools
 
 Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
@@ -25,13 +29,25 @@ Prompts = Prompt | Sequence[Prompt]
 class TextFiles:
     """Read apart from the weights, so that a fault in them is reported without waiting for a long load."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         read_json(folder / "config.json")  # its absence is the clearest sign of a wrong folder
         self.tokenizer = Tokenizer(folder)
         settings = read_json(folder / "tokenizer_config.json", required=False)
-        self.template = ChatTemplate.find(folder, settings)
-        eos_token = special_token_names(settings).get("eos_token")
-        self.defaults = GenerationDefaults.read(folder, self.tokenizer.token_id(eos_token) if eos_token else None)
+        self.template = ChatTemplate.find(folder, settings, chat_template)
+        self.defaults = GenerationDefaults.read(folder, self.tokenizer.token_id)
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> ChatPrompt:
+        if self.template is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Send plain prompts, or start with --chat-template.", "messages"
+            )
+        return render_chat(self.tokenizer, self.template, messages, options)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    token_ids: list[int]
+    text: str | None = None
 
 
 class Frontend:
@@ -40,39 +56,71 @@ class Frontend:
         self.registration = registration
         self._request_ids = itertools.count()
 
-    def prepare(self, prompts: Prompts, params: SamplingParams | None) -> list[Choice]:
-        """A choice for each prompt; if any prompt is refused, none runs."""
-        return [
-            self._choice(index, self._encode(prompt), params, "prompt") for index, prompt in enumerate(_listed(prompts))
-        ]
+    def prepare(self, prompts: Prompts, params: SamplingParams | None, add_special_tokens: bool = True) -> list[Choice]:
+        """`n` choices for each prompt; if any prompt is refused, none runs."""
+        return self._choices([self._encode(prompt, add_special_tokens) for prompt in listed(prompts)], params)
 
     def prepare_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None, template_kwargs: Mapping[str, Any] | None
+        self, messages: Sequence[Message], params: SamplingParams | None, options: ChatOptions
     ) -> list[Choice]:
-        if self.files.template is None:
-            raise InvalidRequestError("This model has no chat template; send it plain prompts instead.", "messages")
-        token_ids = encode_conversation(self.files.tokenizer, self.files.template, messages, template_kwargs or {})
-        return [self._choice(0, token_ids, params, "messages")]
+        if params and params.echo:
+            raise InvalidRequestError("echo is not supported in chats.", "echo", "unsupported_parameter")
+        prompt = self.files.render(messages, options)
+        self._refuse_huge(prompt.text.replace(prompt.guard, ""), "messages")
+        token_ids = self.files.tokenizer.encode_guarded(prompt.text, prompt.guard)
+        check_prompt(token_ids, self.registration.max_model_len, self.registration.vocab_size, "messages")
+        return self._choices([_Encoded(token_ids)], params, prompt.phase, prompt.tools)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: Prompt, add_special_tokens: bool) -> _Encoded:
         if isinstance(prompt, str):
-            return self.files.tokenizer.encode(prompt)
-        try:
-            return list(map(operator.index, prompt))
-        except TypeError:
-            raise InvalidRequestError("A prompt must be text or a list of token ids.", "prompt") from None
+            self._refuse_huge(prompt, "prompt")
+            encoded = _Encoded(self.files.tokenizer.encode(prompt, add_special_tokens), prompt)
+        else:
+            try:
+                encoded = _Encoded(list(map(operator.index, prompt)))
+            except TypeError:
+                raise InvalidRequestError("A prompt must be text or a list of token ids.", "prompt") from None
+        check_prompt(encoded.token_ids, self.registration.max_model_len, self.registration.vocab_size)
+        return encoded
 
-    def _choice(self, index: int, token_ids: list[int], params: SamplingParams | None, param: str) -> Choice:
-        check_prompt(token_ids, self.registration.max_model_len, self.registration.vocab_size, param)
-        defaults = self.files.defaults
+    def _refuse_huge(self, text: str, param: str) -> None:
+        limit = self.registration.max_model_len
+        if count := self.files.tokenizer.count_past(text, limit):
+            raise prompt_too_long(f"at least {count}", limit, param)
+
+    def _choices(
+        self,
+        prompts: Sequence[_Encoded],
+        params: SamplingParams | None,
+        phase: Phase = Phase.ANSWERING,
+        tools: Tools | None = None,
+    ) -> list[Choice]:
+        tokenizer, defaults = self.files.tokenizer, self.files.defaults
         params = defaults.fill(params or SamplingParams())
-        params = replace(
-            params, max_tokens=params.max_tokens and min(params.max_tokens, self.registration.max_model_len)
+        check_token_ids(params.stop_token_ids, self.registration.vocab_size, "stop_token_ids")
+        check_token_ids(list(params.logit_bias), self.registration.vocab_size, "logit_bias")
+        grammar = build_grammar(params, tools, tokenizer)
+        budget = None if phase is Phase.ANSWERING else params.thinking_budget
+        guidance = Guidance(grammar, phase, budget) if grammar or budget is not None else None
+        # A finished grammar allows nothing but an end token, so it ends the reply even under ignore_eos.
+        ends = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos and not grammar else defaults.end_token_ids
         )
-        ends = frozenset[int]() if params.ignore_eos else defaults.end_token_ids
-        return Choice(index, NewRequest(next(self._request_ids), token_ids, params, ends), self.files.tokenizer)
+        longest = self.registration.max_model_len
+        capped: dict[str, Any] = {"max_tokens": params.max_tokens and min(params.max_tokens, longest)}
+        capped["min_tokens"] = min(params.min_tokens, longest)
+        params = replace(params, json_schema=None, regex=None, choice=None, **capped)  # the grammar stands for those
+
+        choices: list[Choice] = []
+        for prompt in prompts:
+            echoed = (prompt.text or tokenizer.decode(prompt.token_ids)) if params.echo else ""
+            request_ids = [next(self._request_ids) for _ in range(params.n)]
+            for sibling, request_id in enumerate(request_ids):
+                request = NewRequest(request_id, prompt.token_ids, params, ends, guidance, sibling, request_ids[0])
+                choices.append(Choice(len(choices), request, tokenizer, phase, tools.callable if tools else (), echoed))
+        return choices
 
 
-def _listed(prompts: Any) -> Sequence[Prompt]:
+def listed(prompts: Any) -> Sequence[Prompt]:
     several = isinstance(prompts, list | tuple) and not (prompts and hasattr(type(prompts[0]), "__int__"))
     return prompts if several else [prompts]

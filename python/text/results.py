@@ -4,12 +4,33 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
+class ToolCall:
+    """In a delta, a piece of call number `index`; only its first piece has an id and a name."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(slots=True)
+class Logprob:
+    token_id: int
+    token: bytes  # not always whole characters
+    logprob: float | None  # None for a prompt's first token
+    top: "list[Logprob]" = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class Delta:
     """What one reply has gained since its last delta. The last has a finish reason."""
 
     index: int
     text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
 
 
@@ -19,6 +40,10 @@ class Completion:
 
     prompt_token_ids: list[int]
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
     token_ids: list[int]
+    logprobs: list[Logprob]
     finish_reason: str
     num_cached_tokens: int = field(compare=False)  # prompt tokens that came from the prefix cache
+    num_reasoning_tokens: int

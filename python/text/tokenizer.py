@@ -1,16 +1,21 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
 
 from pypto_serving.core.errors import InvalidRequestError, StartupError
 from pypto_serving.core.model_folder import read_text
+from pypto_serving.core.thinking import THINK_CLOSE, THINK_OPEN
+from pypto_serving.text.reply_parser import CALL_CLOSE, CALL_OPEN
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
+_REPLY_MARKUP = {THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE}  # the parser needs these, even if marked special
+_SLICE = 1 << 16  # characters
+_TOKENS_A_CUT_MAY_ADD = 64
 
 
 def _byte_level_symbols() -> dict[str, int]:
@@ -47,10 +52,10 @@ class Tokenizer:
 
         added = self._full.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        special = {added[token_id].content for token_id in self.special_ids}
+        special = {token.content for token in added.values() if token.special} - _REPLY_MARKUP
+        self.unspoken_ids = frozenset(self.added_ids[text] for text in special)
         self.special_pattern = any_of(special)
-        self.control_pattern = any_of(special | set(filter(_MARKUP.fullmatch, self.added_ids)))
+        self.control_pattern = any_of(special | _REPLY_MARKUP | set(filter(_MARKUP.fullmatch, self.added_ids)))
         self._added_pattern = any_of(self.added_ids)
         self._bytes = {token_id: text.encode() for text, token_id in self.added_ids.items()}
 
@@ -72,6 +77,20 @@ class Tokenizer:
         for added, following in zip(pieces[1::2], plain[1:], strict=True):
             token_ids += [self.added_ids[added], *following]
         return token_ids
+
+    def count_past(self, text: str, limit: int) -> int | None:
+        """A lower bound on a long text's tokens, if that passes `limit`. The cost follows `limit`, not the text."""
+        count = 0
+        for start in range(0, len(text) - _SLICE, _SLICE) if len(text) > 4 * limit else ():
+            count += len(self.encode(text[start : start + _SLICE], False)) - _TOKENS_A_CUT_MAY_ADD
+            if count >= limit:
+                return count
+        return None
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelled out."""
+        text: str = self._full.decode(token_ids, skip_special_tokens=False)
+        return text
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for the rows that pad a model's vocabulary."""

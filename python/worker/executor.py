@@ -3,7 +3,7 @@
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -12,15 +12,19 @@ from rich.progress import DownloadColumn, Progress
 
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.executor import Copy, MemoryUsage, ModelFacts, StepLimits
-from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.plan import Chunk, StepPlan
+from pypto_serving.core.request import Request
 from pypto_serving.model.batch import Batch, build_batch
 from pypto_serving.model.decoder import PlainDecoder
 from pypto_serving.model.weights import load_weights
 from pypto_serving.worker.device import Device, Download
+from pypto_serving.worker.logprobs import Scores
 from pypto_serving.worker.model_source import ModelSource
 from pypto_serving.worker.sampler import sample_tokens
 
 DeviceT = TypeVar("DeviceT", bound=Device)
+
+_LEAST_SCORED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,31 @@ class DeviceStep:
     tokens: torch.Tensor  # stays on the device, to feed the next step
     _download: Download
 
-    def __init__(self, plan: StepPlan, prediction: Prediction, device: Device) -> None:
+    def __init__(self, plan: StepPlan, prediction: Prediction, device: Device, prompt_scores: list[Scores]) -> None:
         self._requests = plan.sampled
         self._unsampled = [prediction]  # emptied by `sample`, so that the logits do not outlive it
         self._device = device
+        self._scores = prompt_scores
 
     def sample(self) -> None:
-        prediction = self._unsampled.pop()
-        self.tokens = sample_tokens(prediction.logits, prediction.greedy, self._requests, self._device.upload)
-        self._download = self._device.download(self.tokens)
+        prediction, device = self._unsampled.pop(), self._device
+        rows = [row for row, request in enumerate(self._requests) if request.params.logprobs is not None]
+        if rows:  # before the sampler edits the logits
+            scored = device.upload(torch.tensor(rows))
+            scores = Scores(prediction.logits[scored], [self._requests[row] for row in rows], device)
+        self.tokens = sample_tokens(prediction.logits, prediction.greedy, self._requests, device.upload)
+        if rows:
+            self._scores.append(scores.of_tokens(self.tokens[scored]))
+        self._download = device.download(self.tokens)
 
     def done(self) -> bool:
         return self._download.done()
 
     def result(self) -> list[int]:
-        return self._download.wait().tolist()
+        tokens = self._download.wait().tolist()  # queued last, so the scores have arrived too
+        while self._scores:
+            self._scores.pop(0).hand_over()
+        return tokens
 
 
 class DeviceExecutor(ABC, Generic[DeviceT]):
@@ -177,9 +191,30 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
         return self.cache.narrow(2, page * self.limits.block_size, self.limits.block_size)
 
     def _launch(self, plan: StepPlan, cache: torch.Tensor) -> DeviceStep:
-        batch = build_batch(plan.chunks, self.limits.block_size, self.device.upload)
+        chunks, prompt_scores = list(plan.chunks), list[Scores]()
+        for index, (request, position) in plan.scored.items():
+            chunks[index] = self._score_prompt(chunks[index], request, position, cache, prompt_scores)
+        batch = build_batch(chunks, self.limits.block_size, self.device.upload)
         if self._last_step is not None and any(chunk.token_ids[-1] < 0 for chunk in plan.chunks):
             ids = batch.token_ids
             sampled = self._last_step.tokens.index_select(0, (-1 - ids).clamp(min=0))
             ids.copy_(torch.where(ids < 0, sampled, ids))
-        return DeviceStep(plan, self.forward(batch, cache), self.device)
+        return DeviceStep(plan, self.forward(batch, cache), self.device, prompt_scores)
+
+    def _score_prompt(
+        self, chunk: Chunk, request: Request, position: int, cache: torch.Tensor, scores: list[Scores]
+    ) -> Chunk:
+        """Run a chunk's prompt tokens in passes that need no more logits than a step. Returns what is left to run."""
+        end = min(chunk.end, request.num_prompt_tokens - 1)
+        for start in range(chunk.start, end, size := max(self.limits.max_num_seqs, _LEAST_SCORED_ROWS)):
+            stop = min(start + size, end)
+            piece = Chunk(start, request.token_ids[start:stop], chunk.pages, samples=False)
+            batch = build_batch([piece], self.limits.block_size, self.device.upload)
+            first = min(max(position, start), stop)  # those before were scored before a preemption
+            rows = self.device.upload(torch.arange(first - start, stop - start, dtype=torch.int32))
+            logits = self.forward(replace(batch, sample_rows=rows), cache).logits
+            if first < stop:
+                following = self.device.upload(torch.tensor(request.token_ids[first + 1 : stop + 1]))
+                scores.append(Scores(logits, [request] * (stop - first), self.device).of_tokens(following))
+        rest = min(max(end, chunk.start), chunk.end - 1)  # a step needs a token, so the last may run twice
+        return Chunk(rest, chunk.token_ids[rest - chunk.start :], chunk.pages, chunk.samples)

@@ -5,13 +5,21 @@ from pathlib import Path
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.engine import Engine
 from pypto_serving.core.errors import StartupError
+from pypto_serving.core.executor import Executor
 from pypto_serving.core.registration import register_model
 from pypto_serving.worker.backends import create_executor
+from pypto_serving.worker.guide import GuideCompiler
 
 
-def start_engine(config: EngineConfig, folder: Path) -> Engine:
-    executor = create_executor(config, folder)
+def start_engine(config: EngineConfig, folder: Path, executor: Executor | None = None) -> Engine:
+    executor = executor or create_executor(config, folder)
     try:
-        return Engine(config, executor, register_model(config, executor))
+        registration = register_model(config, executor)
     except MemoryError as error:
         raise StartupError(f"The device ran out of memory while the model was loading: {error}") from error
+    try:
+        guides = GuideCompiler(folder, registration.vocab_size)
+        return Engine(config, executor, registration, guides)
+    except BaseException:
+        executor.close()
+        raise

@@ -60,8 +60,39 @@ def test_a_bad_shard_is_named(sharded, damage, cause):
         greedy(sharded)
 
 
-def test_float32_weights(folder, expected):
-    edit_tensors(folder / "model.safetensors", lambda all: all.update({name: all[name].float() for name in all}))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_weights_of_another_type(folder, expected, dtype):
+    edit_tensors(folder / "model.safetensors", lambda all: all.update({name: all[name].to(dtype) for name in all}))
+    assert greedy(folder) == expected
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_git_lfs_pointer_is_named(folder, name):
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(StartupError, match=f"{name} is a Git LFS pointer"):
+        greedy(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("pytorch_model.bin", "pickle"), ("q4.gguf", "GGUF"), ("model-00001-of-00002.safetensors", "shard")],
+)
+def test_weights_that_are_not_read_are_named(folder, name, cause):
+    (folder / "model.safetensors").rename(folder / name)
+    with pytest.raises(StartupError, match=f"{name} is .*{cause}"):
+        greedy(folder)
+
+
+def test_quantised_tensors_are_refused_though_the_config_is_silent(folder):
+    edit_tensors(folder / "model.safetensors", lambda all: all.update({"lm_head.weight": all["lm_head.weight"].char()}))
+    with pytest.raises(StartupError, match=r"model\.safetensors: .* quantised"):
+        greedy(folder)
+
+
+def test_a_checkpoints_code_is_never_run(folder, expected):
+    (folder / "custom.py").write_text("raise SystemExit('it ran')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.Config"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Tokenizer", None]})
     assert greedy(folder) == expected
 
 

@@ -1,18 +1,16 @@
 """The HTTP API, with a scripted model behind the real engine."""
 
 import json
-import socket
 
 import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from support.chats import HI, chat
 from support.checkpoints import IM_END, edit_json
 from support.scripts import scripted_server, weightless_model
-from support.servers import wait_until
 
-HI = [{"role": "user", "content": "Hi"}]
 CONTEXT = 20000
 
 
@@ -25,18 +23,18 @@ def server(tmp_path_factory):
 
 
 def both_ways(server, **fields):
-    """The text and finish reason of a chat, which must be the same streamed and whole."""
-    (whole,) = server.openai.chat.completions.create(model="m", messages=HI, extra_body=fields).choices
-    chunks = list(server.openai.chat.completions.create(model="m", messages=HI, stream=True, extra_body=fields))
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.message.content
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [whole.finish_reason]
-    return whole.message.content, whole.finish_reason
+    (reply,) = chat(server, **fields)
+    return reply.content, reply.finish
 
 
 def test_raw_replies_are_valid_for_the_openai_types(server):
     server.say("Hello")
-    chat = ChatCompletion.model_validate(server.http.post("/v1/chat/completions", json={"messages": HI}).json())
-    assert (chat.choices[0].message.content, chat.usage.prompt_tokens, chat.usage.completion_tokens) == ("Hello", 21, 6)
+    reply = ChatCompletion.model_validate(server.http.post("/v1/chat/completions", json={"messages": HI}).json())
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        "Hello",
+        21,
+        6,
+    )
     completion = Completion.model_validate(server.http.post("/v1/completions", json={"prompt": "abc"}).json())
     assert (completion.choices[0].text, completion.usage.total_tokens) == ("Hello", 9)
 
@@ -101,7 +99,7 @@ def test_template_kwargs_reach_the_template(server):
         ("completions", {"prompt": []}, "prompt", "empty"),
         ("completions", {"prompt": [320]}, "prompt", "outside the vocabulary"),
         ("completions", {"prompt": [-1]}, "prompt", "outside the vocabulary"),
-        ("completions", {"prompt": "\ud83d"}, None, "surrogate"),
+        ("completions", {"prompt": "\ud83d"}, None, "not valid JSON"),
         ("completions", {}, "prompt", "required"),
         ("completions", {"prompt": "a", "temperature": -1}, "temperature", "at least 0"),
         ("completions", {"prompt": "a", "top_k": "3"}, "top_k", "integer"),
@@ -141,20 +139,25 @@ def test_models_health_and_server_info(server):
     assert info["replicas"][0]["pid"] != server.process.pid
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_gives_up_its_place(server, stream):
-    def is_occupied():
-        try:
-            server.openai.completions.create(model="m", prompt="a", timeout=1)
-        except openai.APITimeoutError:
-            return True
-        return False
+def test_lists_of_prompts_times_n_keep_their_order(server):
+    server.say("!")
+    reply = server.openai.completions.create(model="m", prompt=["ab", "c"], n=2, echo=True)
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(["ab!", "ab!", "c!", "c!"]))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 8)
 
-    server.say("abc", seconds_per_step=0.1)  # at which pace the first request would hold the only place for 30 min
-    body = json.dumps({"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as client:
-        client.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        wait_until(is_occupied)
-    assert server.openai.completions.create(model="m", prompt="a", timeout=120).choices[0].text == "abc"
+
+def test_echoed_logprobs_are_finite_strict_json_with_offsets(server):
+    server.say("zz")
+    body = {"prompt": "oé t", "echo": True, "logprobs": 3, "top_k": 1, "max_tokens": 2}
+    reply = json.loads(server.http.post("/v1/completions", json=body).text, parse_constant=pytest.fail)
+    logprobs = reply["choices"][0]["logprobs"]
+    assert logprobs["tokens"] == ["o", "bytes:\\xc3", "bytes:\\xa9", " ", "t", "z", "z"]
+    assert logprobs["text_offset"] == [0, 1, 2, 2, 3, 4, 5]
+    assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
+    assert all(-9999 <= value <= 0 for top in logprobs["top_logprobs"][1:] for value in top.values())
+
+
+def test_tokenize_and_detokenize_round_trip(server):
+    tokens = server.http.post("/tokenize", json={"prompt": "a🦩<|im_end|>"}).json()
+    assert (tokens["count"], tokens["max_model_len"], tokens["tokens"][-1]) == (6, CONTEXT, IM_END)
+    assert server.http.post("/detokenize", json=tokens).json() == {"prompt": "a🦩<|im_end|>"}

@@ -167,4 +167,4 @@ def scripted_engine(host_pages=0, clock=None, **options):
     config = EngineConfig(model="scripted", swap_space=host_pages and (host_pages + 0.5) * 16 / 2**30, **options)
     executor = ScriptedExecutor(config)
     executor.facts = replace(executor.facts, page_bytes=16)
-    return Engine(config, executor, register_model(config, executor), clock or FakeClock()), executor
+    return Engine(config, executor, register_model(config, executor), clock=clock or FakeClock()), executor

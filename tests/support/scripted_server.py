@@ -8,9 +8,7 @@ import torch
 
 from pypto_serving import AsyncLLM
 from pypto_serving.cli.main import main
-from pypto_serving.core.engine import Engine
-from pypto_serving.core.registration import register_model
-from pypto_serving.worker import process
+from pypto_serving.worker import process, startup
 from pypto_serving.worker.executor import Prediction
 from pypto_serving.worker.host_device import HostDevice
 from pypto_serving.worker.model_source import ModelSource
@@ -31,9 +29,10 @@ class ScriptFollower(TorchExecutor):
         if script.get("crash"):
             raise RuntimeError(script["crash"])
         time.sleep(script["seconds_per_step"])
-        logits = torch.zeros(len(self.plan.sampled), self.shape.vocab_size)
-        for row, request in enumerate(self.plan.sampled):
-            tokens, position = script["tokens"], len(request.token_ids) - request.num_prompt_tokens
+        logits = torch.zeros(len(batch.sample_rows), self.shape.vocab_size)
+        for row, request in enumerate(self.plan.sampled[: len(logits)]):
+            tokens = script["tokens"][(request.id - request.family) % len(script["tokens"])]
+            position = len(request.token_ids) - request.num_prompt_tokens
             logits[row, tokens[position] if position < len(tokens) else IM_END] = 100
         return Prediction(logits, logits.argmax(-1).int())
 
@@ -41,7 +40,7 @@ class ScriptFollower(TorchExecutor):
 def start_engine(config, folder):
     executor = ScriptFollower(config, ModelSource.open(config, folder), HostDevice(1 << 28), torch.float32)
     executor.folder = folder
-    return Engine(config, executor, register_model(config, executor))
+    return startup.start_engine(config, folder, executor)
 
 
 class ScriptedLLM(AsyncLLM):

@@ -16,15 +16,16 @@ def weightless_model(folder, **changes):
 
 
 @contextmanager
-def scripted_server(folder, *flags):
+def scripted_server(folder, *flags, **options):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
-    def say(text, seconds_per_step=0, **more):
-        tokens = tokenizer.encode(text).ids if isinstance(text, str) else text
+    def say(text, seconds_per_step=0, siblings=(), **more):
+        """`siblings` gives each of a request's `n` choices its own text."""
+        tokens = [tokenizer.encode(each).ids if isinstance(each, str) else each for each in siblings or [text]]
         (folder / "script.new").write_text(json.dumps({"tokens": tokens, "seconds_per_step": seconds_per_step, **more}))
         (folder / "script.new").replace(folder / "script.json")
 
     say("")
-    with running_server(folder, "--load-format", "dummy", *flags, command=SERVE_SCRIPTED) as server:
+    with running_server(folder, "--load-format", "dummy", *flags, command=SERVE_SCRIPTED, **options) as server:
         server.say = say
         yield server

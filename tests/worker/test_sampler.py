@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from pypto_serving import LLM, SamplingParams
 from pypto_serving.core.request import NewRequest, Request
@@ -16,14 +16,16 @@ def sample(all_params):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.6, 5, 1.0), (1.5, 0, 0.7), (0.8, 8, 0.8), (1.0, 999, 0.0)]
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1.0, 0, 1.0, 0), (0.6, 5, 1.0, 0), (1.5, 0, 0.7, 0), (0.8, 8, 0.8, 0), (1.0, 999, 0.0, 0), (2.0, 0, 1.0, 0.3)],
 )
-def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p):
-    scores = LOGITS
-    for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 24), TopPLogitsWarper(top_p)):
+def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p):
+    scores = TemperatureLogitsWarper(temperature)(None, LOGITS)
+    for warp in (MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or 24), TopPLogitsWarper(top_p)):
         scores = warp(None, scores)
     expected, count = scores.softmax(-1)[0], 8000
-    tokens = sample([SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, seed=n) for n in range(count)])
+    settings = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    tokens = sample([SamplingParams(seed=seed, **settings) for seed in range(count)])
     observed = torch.bincount(tokens, minlength=24) / count
     standard_error = (expected * (1 - expected) / count).sqrt()
     assert ((observed - expected).abs() <= 4 * standard_error).all()

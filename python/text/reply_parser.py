@@ -1,0 +1,196 @@
+"""Splitting a chat reply into thinking, text and tool calls as it arrives.
+
+The parser is one generator that sleeps whenever it cannot yet decide, so where the text was cut cannot matter.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection, Generator
+from typing import TypeVar
+
+from pypto_serving.core.thinking import THINK_CLOSE, THINK_OPEN, Phase
+from pypto_serving.text.results import Delta, ToolCall
+
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
+T = TypeVar("T")
+Wait = Generator[None, None, T]
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_NEWLINES = re.compile(r"\n*")
+_PLAIN = re.compile(r"[^<\n]*")
+_IN_STRING = re.compile(r'[^"\\]*')
+_OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]*')
+_CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*')
+
+
+class ReplyParser:
+    def __init__(self, phase: Phase, tool_names: Collection[str] = ()) -> None:
+        self.num_whole_calls = 0
+        self._tool_names = tool_names
+        self._num_calls = 0
+        self._buffer = ""
+        self._ended = False
+        self._delta = Delta(0)
+        self._parse = self._reply(phase)
+
+    def feed(self, text: str, delta: Delta, last: bool = False) -> None:
+        """Add to `delta` whatever `text` settles."""
+        self._buffer += text
+        self._ended, self._delta = last, delta
+        next(self._parse, None)
+
+    def _reply(self, phase: Phase) -> Wait[None]:
+        space = ""
+        if phase is Phase.UNDECIDED:
+            space = yield from self._take(_SPACE)
+            if (yield from self._accept(THINK_OPEN)):
+                phase, space = Phase.THINKING, ""
+        if phase is Phase.THINKING:
+            yield from self._thinking()
+        if self._tool_names:
+            yield from self._text_and_calls(space)
+            return
+        self._say(space)
+        while (yield from self._peek()):
+            self._say(self._consume(len(self._buffer)))
+
+    def _thinking(self) -> Wait[None]:
+        yield from self._take(_NEWLINES)
+        while (yield from self._peek()):
+            newlines = yield from self._take(_NEWLINES)
+            if (yield from self._accept(THINK_CLOSE)):
+                yield from self._take(_NEWLINES)
+                return
+            self._delta.reasoning += newlines + self._consume_plain()
+
+    def _text_and_calls(self, space: str) -> Wait[None]:
+        """Blank space is held until it is known not to border a call."""
+        has_text, last_was_call = False, False
+        while True:
+            space += yield from self._take(_SPACE)
+            if not (yield from self._peek()):
+                break
+            if (yield from self._accept(CALL_OPEN)):
+                text = yield from self._call(starts_line=last_was_call or not has_text or space.endswith("\n"))
+                if text is None:
+                    space, last_was_call = "", True
+                    continue
+            else:
+                text = self._consume_plain()
+            trimmed = text.rstrip(" \t\r\n")
+            self._say(trimmed if last_was_call and not has_text else space + trimmed)
+            space, has_text, last_was_call = text[len(trimmed) :], True, False
+        if not last_was_call:
+            self._say(space)
+
+    def _call(self, starts_line: bool) -> Wait[str | None]:
+        """Follows an opening tag. If what comes is not a call, returns all that was read, the tag included."""
+        space = yield from self._take(_SPACE)
+        # The format gives the tag a line of its own; with text on both sides it is only being talked about.
+        if (yield from self._peek()) != "{" or not (starts_line or "\n" in space):
+            return CALL_OPEN + space
+        pieces = [self._consume(1)]
+        nested = (yield from self._json(pieces.append, until_depth=2)) and pieces[-1] in "{["
+        head = _CALL_HEAD.fullmatch("".join(pieces[:-1])) if nested and pieces[-1] == "{" else None
+        name = head and _parse_json(head[1])
+        if isinstance(name, str) and name in self._tool_names:  # the usual order: stream the arguments
+            self._start_call(name, "{")
+            if (yield from self._json(self._add_arguments)):
+                self.num_whole_calls += 1
+                yield from self._take(_SPACE)
+                yield from self._accept("}")
+        else:
+            if nested:
+                yield from self._json(pieces.append, depth=2)
+            if not self._whole_call("".join(pieces)):
+                return CALL_OPEN + space + "".join(pieces)
+        yield from self._take(_SPACE)
+        if not (yield from self._accept(CALL_CLOSE)) and self._ended and CALL_CLOSE.startswith(self._buffer):
+            self._buffer = ""  # cut off inside the closing tag
+        return None
+
+    def _whole_call(self, text: str) -> bool:
+        """A call in another key order, with no arguments, or with them as a string."""
+        call = _parse_json(text)
+        if not isinstance(call, dict) or call.keys() - {"name"} not in (set(), {"arguments"}, {"parameters"}):
+            return False
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
+        if not isinstance(name, str) or name not in self._tool_names:
+            return False
+        if not isinstance(arguments, str):
+            arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+        self._start_call(name, arguments.encode(errors="backslashreplace").decode())
+        self.num_whole_calls += 1
+        return True
+
+    def _json(self, emit: Callable[[str], None], depth: int = 1, until_depth: int = 0) -> Wait[bool]:
+        """Pass on JSON, from `depth` brackets in, until they close or reach `until_depth`. False if it breaks off."""
+        in_string = False
+        while char := (yield from self._peek()):
+            if run := self._match(_IN_STRING if in_string else _OUTSIDE_STRING):
+                emit(run)
+                continue
+            if char == "<":
+                return False
+            emit(self._consume(1))
+            if char == "\\":
+                yield from self._peek()
+                emit(self._consume(1))
+            elif char == '"':
+                in_string = not in_string
+            else:
+                depth += 1 if char in "{[" else -1
+                if depth in (0, until_depth):
+                    return True
+        return False
+
+    def _say(self, text: str) -> None:
+        self._delta.text += text
+
+    def _start_call(self, name: str, arguments: str) -> None:
+        self._delta.tool_calls.append(ToolCall(self._num_calls, f"call_{secrets.token_hex(12)}", name, arguments))
+        self._num_calls += 1
+
+    def _add_arguments(self, text: str) -> None:
+        if not self._delta.tool_calls:
+            self._delta.tool_calls.append(ToolCall(self._num_calls - 1, None, None, ""))
+        self._delta.tool_calls[-1].arguments += text
+
+    def _peek(self) -> Wait[str]:
+        """The next character, or nothing at the end of the reply."""
+        while not self._buffer and not self._ended:
+            yield
+        return self._buffer[:1]
+
+    def _accept(self, literal: str) -> Wait[bool]:
+        while len(self._buffer) < len(literal) and literal.startswith(self._buffer) and not self._ended:
+            yield
+        return bool(self._buffer.startswith(literal) and self._consume(len(literal)))
+
+    def _take(self, run: re.Pattern[str]) -> Wait[str]:
+        pieces = [self._match(run)]
+        while not self._buffer and not self._ended:
+            yield
+            pieces.append(self._match(run))
+        return "".join(pieces)
+
+    def _consume_plain(self) -> str:
+        """One character, and those after it that cannot start markup."""
+        return self._consume(1) + self._match(_PLAIN)
+
+    def _match(self, run: re.Pattern[str]) -> str:
+        found = run.match(self._buffer)
+        return self._consume(found.end() if found else 0)
+
+    def _consume(self, length: int) -> str:
+        text, self._buffer = self._buffer[:length], self._buffer[length:]
+        return text
+
+
+def _parse_json(text: str) -> object:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,114 @@
+import json
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pypto_serving import SamplingParams
+from pypto_serving.core.request import NewRequest, TokenOutput
+from pypto_serving.core.thinking import Phase
+from pypto_serving.text.choice import Choice
+from support.qwen_like import call
+
+
+class Pieces:
+    """A tokenizer whose tokens are whatever pieces a test cuts."""
+
+    unspoken_ids = frozenset()
+
+    def __init__(self, pieces):
+        self.token_bytes = pieces.__getitem__
+
+
+def read(pieces, phase=Phase.UNDECIDED, stop=(), finish="stop", tools=("f", "g")):
+    choice = Choice(0, NewRequest(0, [0], SamplingParams(stop=stop)), Pieces(pieces), phase, tools)
+    deltas = []
+    for index in range(len(pieces)):
+        deltas.append(choice.feed(TokenOutput(0, [index], finish if index == len(pieces) - 1 else None)))
+        if choice.finish_reason:
+            break
+    whole = choice.completion()
+    assert "".join(delta.text for delta in deltas) == whole.text
+    return whole.reasoning, whole.text, [(each.name, each.arguments) for each in whole.tool_calls], whole.finish_reason
+
+
+def read_every_way(text, **options):
+    data = text.encode()
+    whole = read([data], **options)
+    for cut in range(len(data)):
+        assert read([data[:cut], data[cut:]], **options) == whole
+    assert read([data[at : at + 1] for at in range(len(data))] or [b""], **options) == whole
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "calls"),
+    [
+        ("<think>\na\n\nb\n</think>\n\n c\n", "a\n\nb", " c\n", []),
+        ("\n<think>\n\n</think>\n\nok", "", "ok", []),
+        ("  Four.", "", "  Four.", []),
+        ("Write <think>so</think>.", "", "Write <think>so</think>.", []),
+        ("<think>a</think>b</think>", "a", "b</think>", []),
+        (f"<think>{call('f')}</think>no", call("f"), "no", []),
+        (f"<think>x</think>\n\n{call('f')}\n", "x", "", [("f", "{}")]),
+        (f"Sure.\n\n{call('f')}\n{call('g')}", "", "Sure.", [("f", "{}"), ("g", "{}")]),
+        (f"{call('f')}\nDone.", "", "Done.", [("f", "{}")]),
+        (call("f", '{"box":{"w":2}}'), "", "", [("f", '{"box":{"w":2}}')]),
+        (call("f", '{"s": "\\"}</tool_call>🦩\\\\"}'), "", "", [("f", '{"s": "\\"}</tool_call>🦩\\\\"}')]),
+        ('<tool_call>{"arguments": {"a": [1]}, "name": "g"}</tool_call>', "", "", [("g", '{"a": [1]}')]),
+        ('<tool_call>\n{"name": "f"}\n</tool_call>', "", "", [("f", "{}")]),
+        (call("f", '"{\\"a\\": 1}"'), "", "", [("f", '{"a": 1}')]),
+    ],
+)
+def test_well_formed_replies(text, reasoning, content, calls):
+    assert read_every_way(text) == (reasoning, content, calls, "tool_calls" if calls else "stop")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Use the <tool_call> tag.",
+        'Like <tool_call>{"name": "f", "arguments": {}}</tool_call> this.',
+        "<tool_call>\nnot json\n</tool_call>",
+        call("unknown"),
+        '<tool_call>\n{"name": "f", "argu',
+        "<tool_call>\n{'name': 'f'}\n</tool_call>",
+        "a <tool_c",
+        "<thin",
+    ],
+)
+def test_what_is_not_a_call_stays_text(text):
+    assert read_every_way(text) == ("", text, [], "stop")
+
+
+def test_a_call_that_is_cut_off_keeps_its_arguments_so_far():
+    text = call("f", '{"city": "Par')[: -len("}\n</tool_call>")]
+    assert read_every_way(text, finish="length") == ("", "", [("f", '{"city": "Par')], "length")
+
+
+def test_without_tools_a_call_is_text():
+    assert read_every_way(call("f"), tools=()) == ("", call("f"), [], "stop")
+
+
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", '"', "\\", "{", "}", "[", "<", "é", "🦩"]
+FRAGMENTS += ['<tool_call>\n{"name": "f", "arguments": {', "}}\n</tool_call>", "STOP", "Z", '{"name": "g"}']
+AWKWARD = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
+
+
+@settings(max_examples=400)
+@given(AWKWARD, st.sampled_from(Phase), st.sampled_from([(), ["STOP"], ["<thinkZ", "🦩\n", '"}']]))
+def test_streamed_equals_whole_wherever_the_text_is_cut(text, phase, stop):
+    reasoning, content, calls, _ = read_every_way(text, phase=phase, stop=stop)
+    if not stop:  # and nothing but markup is ever dropped
+        kept = Counter(reasoning + content + "".join(arguments for _, arguments in calls))
+        assert all(kept[char] == text.count(char) for char in "Zé🦩")
+
+
+@given(AWKWARD, st.lists(AWKWARD, min_size=1, max_size=2))
+def test_awkward_thinking_and_arguments_come_back_as_they_were(thought, values):
+    thought = re.sub("</think>", "", thought).strip("\n")
+    arguments = [json.dumps({"value": value}, ensure_ascii=False) for value in values]
+    text = f"<think>\n{thought}\n</think>\n\n" + "\n".join(call("f", each) for each in arguments)
+    assert read_every_way(text) == (thought, "", [("f", each) for each in arguments], "tool_calls")
