@@ -23,6 +23,7 @@ from pypto_serving.server.metrics import Metrics, RequestTimer
 from pypto_serving.server.replies import ChatReply
 from pypto_serving.text.choice import Choice
 from pypto_serving.text.tokenizer import Tokenizer
+from pypto_serving.text.tools import Tools
 
 PROSE = 'The river "bends" here, <b>twice</b>; 河水在这里转弯 🦩.\n\nThen it runs on to the sea. '
 OPENINGS = {"thinking": "<think>\n", "text": "", "tool arguments": '<tool_call>\n{"name": "f", "arguments": {"a": "'}
@@ -31,7 +32,13 @@ TOKENS_TIMED, ROUNDS = 20_000, 7
 
 async def stream(tokenizer, metrics, token_ids):
     params = SamplingParams(stop=["Observation:", "\n\n\n", "The end"])
-    choice = Choice(0, NewRequest(0, [0], params), tokenizer, Phase.UNDECIDED, {"f"})
+    choice = Choice(
+        0,
+        NewRequest(0, [0], params),
+        tokenizer,
+        Phase.UNDECIDED,
+        Tools.parse([{"function": {"name": "f"}}], "auto", True),
+    )
     timer = RequestTimer(metrics, choice)
 
     async def deltas():

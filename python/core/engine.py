@@ -146,10 +146,7 @@ class Engine:
         self._executor.close()
 
     def _take_compiled(self) -> None:
-        while self._compiling:
-            request_id, guide = next(iter(self._compiling.items()))  # they are compiled in order
-            if not guide.done():
-                return
+        for request_id, guide in [item for item in self._compiling.items() if item[1].done()]:
             request = self._requests[request_id]
             if error := guide.exception():
                 self._outputs.append(TokenOutput(request_id, [], "invalid", str(error)))

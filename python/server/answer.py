@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import AsyncGenerator
 
 import msgspec
 from starlette.responses import Response
@@ -12,6 +13,7 @@ from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.errors import JsonResponse
 from pypto_serving.server.guards import QueueLimit
 from pypto_serving.server.replies import Reply
+from pypto_serving.text.results import Delta
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,13 @@ def encode_event(event: object) -> bytes:
     for separator, escaped in _UNICODE_LINE_ENDS:
         data = data.replace(separator, escaped)
     return b"data: %b\n\n" % data
+
+
+async def _chain(first: list[Delta], rest: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta, None]:
+    for delta in first:
+        yield delta
+    async for delta in rest:
+        yield delta
 
 
 class Answer(Response):
@@ -67,14 +76,18 @@ class Answer(Response):
         await JsonResponse(self._reply.whole(completions))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        events = self._reply.events(self._llm.run(self._reply.choices))
+        deltas = self._llm.run(self._reply.choices)
+        # Only the worker can find some of a grammar's faults, and they too must come as a status, not an event.
+        first = [await anext(deltas)] if self._reply.choices[0].request.guidance else []
+        events = self._reply.events(_chain(first, deltas))
         try:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             async for event in events:
                 self._sending_since = time.monotonic()
                 await send({"type": "http.response.body", "body": encode_event(event), "more_body": True})
                 self._sending_since = None
         finally:
             await events.aclose()
+            await deltas.aclose()
         self._sending_since = time.monotonic()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

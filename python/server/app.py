@@ -42,6 +42,8 @@ def create_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
     @app.get("/health")
     async def health() -> dict[str, str]:
         llm.worker.check_alive()
+        if (seconds := llm.worker.seconds_stalled) > config.stall_timeout:
+            raise HTTPException(503, f"Requests are waiting, but no step has ended for {seconds:.0f} s.")
         return {"status": "ok"}
 
     @app.get("/server_info")

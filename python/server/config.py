@@ -26,6 +26,9 @@ class ServerConfig:
     client_timeout: float = option(
         60.0, "Drop a client that takes this long to send its body, or to read on.", metavar="SECONDS", above=0
     )
+    stall_timeout: float = option(
+        120.0, "/health fails when requests have waited this long for any step to end.", metavar="SECONDS", above=0
+    )
     metrics_prefix: str = option("pypto", "Starts each metric's name; `vllm` fits its dashboards.", metavar="NAME")
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least severe lines to log.")
 

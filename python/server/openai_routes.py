@@ -86,8 +86,10 @@ def openai_routes(llm: AsyncLLM, config: ServerConfig, model_name: str) -> APIRo
         def encode(body: TokenizeBody) -> Response:
             if body.messages is not None and body.prompt is None:
                 prompt = frontend.files.render(body.messages, body.chat_options())
+                frontend.refuse_huge(prompt.text, "messages", limits.MAX_TOKENIZED)
                 tokens = tokenizer.encode_guarded(prompt.text, prompt.guard)
             elif body.prompt is not None and body.messages is None:
+                frontend.refuse_huge(body.prompt, "prompt", limits.MAX_TOKENIZED)
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             else:
                 raise InvalidRequestError("Give either prompt or messages.", "prompt")
@@ -98,7 +100,7 @@ def openai_routes(llm: AsyncLLM, config: ServerConfig, model_name: str) -> APIRo
     @router.post("/detokenize", **_takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         def decode(body: DetokenizeBody) -> Response:
-            limits.check_count("tokens", len(body.tokens), limits.MAX_DETOKENIZED)
+            limits.check_count("tokens", len(body.tokens), limits.MAX_TOKENIZED)
             check_token_ids(body.tokens, registration.vocab_size, "tokens")
             return JsonResponse({"prompt": tokenizer.decode(body.tokens)})
 

@@ -36,6 +36,7 @@ async def read_bytes(request: Request, timeout_seconds: float) -> bytes:
 
 def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
     too_deep = InvalidRequestError(f"The body nests deeper than {limits.MAX_NESTING} levels.", code="limit_exceeded")
+    limits.check_count("body", raw.count(b"[") + raw.count(b"{"), limits.MAX_BRACKETS, "opening brackets")
     try:
         data = msgspec.json.decode(raw.decode(json.detect_encoding(raw)))  # which allows for a byte-order mark
     except RecursionError:

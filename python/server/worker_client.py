@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import subprocess
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -43,6 +44,7 @@ class WorkerClient:
         self.stats = EngineStats()
         self.on_step: Callable[[int], None] = lambda num_tokens: None
         self._reset_answers: deque[asyncio.Future[bool]] = deque()
+        self._progressed_at = time.monotonic()
         self._process = process
         self._reader = reader
         self._writer = writer
@@ -77,9 +79,16 @@ class WorkerClient:
         if self.failure:
             raise EngineError(self.failure)
 
+    @property
+    def seconds_stalled(self) -> float:
+        """How long requests have been live with no token computed."""
+        return time.monotonic() - self._progressed_at if self._listeners else 0.0
+
     def submit(self, request: NewRequest, listener: Callable[[TokenOutput], None]) -> None:
         """`listener` gets each output, the last with a finish reason, unless the request is aborted first."""
         self.check_alive()
+        if not self._listeners:
+            self._progressed_at = time.monotonic()
         self._writer.write(frame(request))
         self._listeners[request.request_id] = listener
 
@@ -111,6 +120,7 @@ class WorkerClient:
 
     def _deliver(self, report: StepOutputs) -> None:
         if num_tokens := report.stats.computed_tokens - self.stats.computed_tokens:
+            self._progressed_at = time.monotonic()
             self.on_step(num_tokens)
         self.stats = report.stats
         for output in report.outputs:

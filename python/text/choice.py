@@ -1,7 +1,6 @@
 """One reply on its way from token ids to text. Streamed and whole replies both come from here."""
 
 import codecs
-from collections.abc import Collection
 from dataclasses import replace
 
 from pypto_serving.core.errors import EngineError, InvalidRequestError
@@ -11,6 +10,7 @@ from pypto_serving.text.reply_parser import ReplyParser
 from pypto_serving.text.results import Completion, Delta, Logprob, ToolCall
 from pypto_serving.text.scanner import Scanner
 from pypto_serving.text.tokenizer import Tokenizer
+from pypto_serving.text.tools import Tools
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -24,7 +24,7 @@ class Choice:
         request: NewRequest,
         tokenizer: Tokenizer,
         phase: Phase = Phase.ANSWERING,
-        tool_names: Collection[str] = (),
+        tools: Tools | None = None,
         echoed: str = "",
     ) -> None:
         self.index = index
@@ -36,7 +36,7 @@ class Choice:
         self._echoed = echoed
         self._utf8 = _Utf8Decoder(errors="replace")
         self._stops = Scanner(request.params.stop)
-        self._parser = ReplyParser(phase, tool_names)
+        self._parser = ReplyParser(phase, tools.callable, tools.parallel) if tools else ReplyParser(phase)
         self._thinking = ThinkingTracker(phase)
         self._texts: list[str] = []
         self._reasonings: list[str] = []
@@ -73,7 +73,7 @@ class Choice:
             stopped = stopped or self._read(self._utf8.decode(b"", final=True), delta)
             self._parser.feed(self._stops.flush(), delta, last=True)
             reason = "stop" if stopped else output.finish_reason
-            delta.finish_reason = "tool_calls" if reason == "stop" and self._parser.num_whole_calls else reason
+            delta.finish_reason = "tool_calls" if reason == "stop" and self._parser.made_calls else reason
         self._keep(delta)
         return delta
 
@@ -99,11 +99,11 @@ class Choice:
         return self._read(self._utf8.decode(token), delta)
 
     def _read(self, text: str, delta: Delta) -> bool:
-        """Whether a stop string has been met."""
+        """Whether a stop string has been met, or the one call allowed has been made."""
         safe, stop, _ = self._stops.feed(text)
         if safe:
             self._parser.feed(safe, delta)
-        return stop is not None
+        return stop is not None or self._parser.has_had_enough
 
     def _logprob(self, token_id: int, score: TokenScore) -> Logprob:
         spell = self._tokenizer.token_bytes

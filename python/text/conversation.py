@@ -56,6 +56,8 @@ def render_chat(
     except RecursionError:  # in the JSON that a call's arguments spell
         raise InvalidRequestError("A tool call's arguments nest too deeply.", "messages") from None
     offered = _guard(tools.offered, tokenizer.control_pattern, guard)
+    if options.continue_final_message and "tool_calls" in turns[-1]:
+        raise InvalidRequestError("A message with tool calls cannot be continued.", "continue_final_message")
     if not has_tool_format:
         turns = spell_out_tools(turns, offered)
     variables = _guard(_template_variables(options), tokenizer.special_pattern, guard)
@@ -92,6 +94,8 @@ def _render_to_continue(template: ChatTemplate, variables: dict[str, Any], optio
     if final["role"] != "assistant" or options.add_generation_prompt:
         raise InvalidRequestError(f"{param} needs a final assistant message, and no add_generation_prompt.", param)
     content, end = final["content"], secrets.token_hex(8)
+    if not content and "reasoning" in final:  # a reply that was cut off while thinking
+        content = f"{THINK_OPEN}\n{final['reasoning']}"
     still_thinking = content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content
     if still_thinking:  # a template would put its own, closed, block before this one
         earlier = {"messages": variables["messages"][:-1], "add_generation_prompt": True, "enable_thinking": True}
@@ -107,6 +111,10 @@ def _guard_message(message: dict[str, Any], tokenizer: Tokenizer, guard: str) ->
     guarded: dict[str, Any] = _guard(message, tokenizer.control_pattern, guard)
     if message["role"] in ("system", "assistant"):  # these may use markup such as <think>, but never delimit turns
         guarded["content"] = _guard(message["content"], tokenizer.special_pattern, guard)
+    content = guarded["content"]
+    has_block = content.lstrip().startswith(THINK_OPEN) or THINK_CLOSE + "\n" in content
+    if message["role"] == "assistant" and not has_block:  # a template would drop all before a mere mention of the tag
+        guarded["content"] = _guard(content, re.compile(THINK_CLOSE), guard)
     return guarded
 
 
@@ -114,6 +122,8 @@ def _guard(value: Any, tokens: re.Pattern[str], guard: str) -> Any:
     """Put `guard` after the first character of each of `tokens`, in every string inside `value`."""
     if isinstance(value, str):
         return tokens.sub(lambda match: match[0][0] + guard + match[0][1:], value)
+    if isinstance(value, list | tuple) and {*map(type, value)} <= {int, float}:  # there may be millions
+        return value
     if isinstance(value, Mapping):
         return {_guard(key, tokens, guard): _guard(item, tokens, guard) for key, item in value.items()}
     if isinstance(value, list | tuple):

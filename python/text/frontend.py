@@ -2,11 +2,12 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pypto_serving.core import limits
 from pypto_serving.core.errors import InvalidRequestError
 from pypto_serving.core.model_folder import read_json
 from pypto_serving.core.registration import Registration
@@ -58,7 +59,12 @@ class Frontend:
 
     def prepare(self, prompts: Prompts, params: SamplingParams | None, add_special_tokens: bool = True) -> list[Choice]:
         """`n` choices for each prompt; if any prompt is refused, none runs."""
-        return self._choices([self._encode(prompt, add_special_tokens) for prompt in listed(prompts)], params)
+        given = listed(prompts)
+        # The empty and the longest go first: they are the ones that a refusal could be waiting for.
+        sizes = [len(prompt) if isinstance(prompt, Sized) else 0 for prompt in given]
+        order = sorted(range(len(given)), key=lambda index: (sizes[index] > 0, -sizes[index]))
+        encoded = {index: self._encode(given[index], add_special_tokens) for index in order}
+        return self._choices([encoded[index] for index in range(len(given))], params)
 
     def prepare_chat(
         self, messages: Sequence[Message], params: SamplingParams | None, options: ChatOptions
@@ -66,14 +72,21 @@ class Frontend:
         if params and params.echo:
             raise InvalidRequestError("echo is not supported in chats.", "echo", "unsupported_parameter")
         prompt = self.files.render(messages, options)
-        self._refuse_huge(prompt.text.replace(prompt.guard, ""), "messages")
+        constrained = params and (params.json_schema, params.regex, params.choice) != (None, None, None)
+        if (
+            options.continue_final_message
+            and prompt.phase is Phase.ANSWERING
+            and (constrained or prompt.tools.required)
+        ):
+            raise InvalidRequestError("A grammar cannot start in the middle of an answer.", "continue_final_message")
+        self.refuse_huge(prompt.text.replace(prompt.guard, ""), "messages", self.registration.max_model_len)
         token_ids = self.files.tokenizer.encode_guarded(prompt.text, prompt.guard)
         check_prompt(token_ids, self.registration.max_model_len, self.registration.vocab_size, "messages")
         return self._choices([_Encoded(token_ids)], params, prompt.phase, prompt.tools)
 
     def _encode(self, prompt: Prompt, add_special_tokens: bool) -> _Encoded:
         if isinstance(prompt, str):
-            self._refuse_huge(prompt, "prompt")
+            self.refuse_huge(prompt, "prompt", self.registration.max_model_len)
             encoded = _Encoded(self.files.tokenizer.encode(prompt, add_special_tokens), prompt)
         else:
             try:
@@ -83,10 +96,16 @@ class Frontend:
         check_prompt(encoded.token_ids, self.registration.max_model_len, self.registration.vocab_size)
         return encoded
 
-    def _refuse_huge(self, text: str, param: str) -> None:
-        limit = self.registration.max_model_len
-        if count := self.files.tokenizer.count_past(text, limit):
-            raise prompt_too_long(f"at least {count}", limit, param)
+    def refuse_huge(self, text: str, param: str, max_tokens: int) -> None:
+        """Quickly, where tokenising all of `text` would not be."""
+        if count := self.files.tokenizer.count_past(text[: limits.MAX_CHARACTERS_A_TOKEN * max_tokens], max_tokens):
+            raise prompt_too_long(f"at least {count}", max_tokens, param)
+        if len(text) > max(limits.MAX_CHARACTERS_A_TOKEN * max_tokens, 1 << 17):
+            raise InvalidRequestError(
+                f"The prompt has {len(text)} characters, too many for a context length of {max_tokens} tokens.",
+                param,
+                "context_length_exceeded",
+            )
 
     def _choices(
         self,
@@ -117,7 +136,7 @@ class Frontend:
             request_ids = [next(self._request_ids) for _ in range(params.n)]
             for sibling, request_id in enumerate(request_ids):
                 request = NewRequest(request_id, prompt.token_ids, params, ends, guidance, sibling, request_ids[0])
-                choices.append(Choice(len(choices), request, tokenizer, phase, tools.callable if tools else (), echoed))
+                choices.append(Choice(len(choices), request, tokenizer, phase, tools, echoed))
         return choices
 
 

@@ -2,20 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
 from pypto_serving.core import limits
+from pypto_serving.core.deep_stack import deep_stack_thread
 from pypto_serving.core.errors import InvalidRequestError
 from pypto_serving.core.sampling import SamplingParams
 from pypto_serving.text.reply_parser import CALL_CLOSE, CALL_OPEN
+from pypto_serving.text.schemas import SchemaWriter
 from pypto_serving.text.tokenizer import Tokenizer
 from pypto_serving.text.tools import Tools
 
-# Room to indent, but no blank lines: a model cannot fill its budget with white space.
-_JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,24})"}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -25,14 +23,19 @@ def build_grammar(params: SamplingParams, tools: Tools | None, tokenizer: Tokeni
     if tools is None or not tools.callable or not (tools.enforced or answer):
         return answer and _checked(f"start: {answer}", "response_format")
     opening, closing = (_tag(tag, tokenizer) for tag in (CALL_OPEN, CALL_CLOSE))
-    free_text = f"/(?s:.+)/ & ~/(?s:.*){CALL_OPEN}(?s:.*)/"
+    no_tag = f"& ~/(?s:.*){CALL_OPEN}(?s:.*)/"
+    free_text = f"/(?s:.+)/ {no_tag}"
     if tools.required:
         start = [f"start: {opening} calls"]
     elif answer:
         _checked(f"start: {answer}", "response_format")
         start = [f"start: answer | {opening} calls", f"answer: {answer}"]
     elif CALL_OPEN in tokenizer.added_ids:
-        start = [f"start: TEXT? ({opening} calls)?", f"TEXT: {free_text}"]
+        # Text may mention any tag, even this one, so long as no call could be read after it.
+        others = sorted({*tokenizer.added_ids.values()} - tokenizer.unspoken_ids - {tokenizer.added_ids[CALL_OPEN]})
+        markup = f" | <[{','.join(map(str, others))}]> TEXT?" if others else ""
+        start = [f"start: TEXT? ({opening} MENTION{markup})* ({opening} calls)?", f"TEXT: {free_text}"]
+        start.append(f"MENTION: / ?[^\\s{{](?s:.*)/ {no_tag}")
     else:
         start = ["start: TEXT? | lead calls", f"TEXT: {free_text}", f"lead[lazy]: /(?s:.*){CALL_OPEN}/"]
     rules = [
@@ -40,22 +43,23 @@ def build_grammar(params: SamplingParams, tools: Tools | None, tokenizer: Tokeni
         f'calls: call ("\\n" {opening} call)*' if tools.parallel else "calls: call",
         f'call: ({" | ".join(f"call_{index}" for index in range(len(tools.callable)))}) "}}\\n" {closing}',
     ]
+    schemas = SchemaWriter("tools")
     for index, (name, function) in enumerate(tools.callable.items()):
         enforced = tools.required or function.get("strict")
         schema = (function.get("parameters") or _NO_PARAMETERS) if enforced else {}
         head = _literal(f'\n{{"name": "{name}", "arguments": ')
         rules += [
             f"call_{index}: {head} arguments_{index}",
-            f"arguments_{index}: {_json({'type': 'object', **schema})}",
+            f"arguments_{index}: {schemas.rule({'type': 'object', **schema})}",
         ]
     return _checked("\n".join(rules), "tools")
 
 
 def _answer_rule(params: SamplingParams) -> str | None:
     if params.json_schema is not None:
-        return _json(params.json_schema)
+        return SchemaWriter("response_format").rule(params.json_schema)
     if params.regex is not None:
-        limits.check_count("regex", len(params.regex), limits.MAX_GRAMMAR_LENGTH, "characters")
+        limits.check_count("regex", len(params.regex), limits.MAX_REGEX_LENGTH, "characters")
         if not params.regex or (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
             raise InvalidRequestError("The regex is empty, or ends in a lone backslash.", "regex")
         return f"/{regex_to_lark(params.regex, use_ascii='d')}/"
@@ -65,13 +69,6 @@ def _answer_rule(params: SamplingParams) -> str | None:
         limits.check_count("choice", len(params.choice), limits.MAX_TOKEN_LIST)
         return f"CHOICE\nCHOICE: {' | '.join(map(_literal, params.choice))}"
     return None
-
-
-def _json(schema: Mapping[str, Any]) -> str:
-    try:  # our options replace any of the caller's, among which `lenient` would skip keywords unenforced
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"The schema is not a JSON object: {error}.", "response_format") from error
 
 
 def _literal(text: str) -> str:
@@ -85,7 +82,9 @@ def _tag(tag: str, tokenizer: Tokenizer) -> str:
 
 def _checked(grammar: str, param: str) -> str:
     limits.check_count(param, len(grammar), limits.MAX_GRAMMAR_LENGTH, "characters")
-    if fault := LLMatcher.validate_grammar(grammar):
+    with deep_stack_thread("grammar-check") as thread:
+        fault = thread.submit(LLMatcher.validate_grammar, grammar).result()
+    if fault:
         # Its message goes on to quote the grammar, which is ours and not the caller's.
         cause = re.split(r"\n +\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", fault))[0]
         raise InvalidRequestError(f"{param} cannot be enforced: {cause[:1000]}", param, "unsupported_schema")

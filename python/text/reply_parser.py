@@ -20,20 +20,27 @@ Wait = Generator[None, None, T]
 _SPACE = re.compile(r"[ \t\r\n]*")
 _NEWLINES = re.compile(r"\n*")
 _PLAIN = re.compile(r"[^<\n]*")
-_IN_STRING = re.compile(r'[^"\\]*')
+_FENCE = "```"
+_IN_STRING = re.compile(r'[^"\\\n]*')
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]*')
 _CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*')
 
 
 class ReplyParser:
-    def __init__(self, phase: Phase, tool_names: Collection[str] = ()) -> None:
-        self.num_whole_calls = 0
+    def __init__(self, phase: Phase, tool_names: Collection[str] = (), parallel: bool = True) -> None:
+        self.has_had_enough = False
+        self._parallel = parallel
+        self._arguments: list[list[str]] = []  # each call's, in pieces
         self._tool_names = tool_names
-        self._num_calls = 0
         self._buffer = ""
         self._ended = False
         self._delta = Delta(0)
         self._parse = self._reply(phase)
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether there are calls, and a client could run them all."""
+        return bool(self._arguments) and all(isinstance(_parse_json("".join(each)), dict) for each in self._arguments)
 
     def feed(self, text: str, delta: Delta, last: bool = False) -> None:
         """Add to `delta` whatever `text` settles."""
@@ -67,13 +74,20 @@ class ReplyParser:
 
     def _text_and_calls(self, space: str) -> Wait[None]:
         """Blank space is held until it is known not to border a call."""
-        has_text, last_was_call = False, False
+        has_text = last_was_call = in_fence = False
         while True:
             space += yield from self._take(_SPACE)
             if not (yield from self._peek()):
                 break
-            if (yield from self._accept(CALL_OPEN)):
-                text = yield from self._call(starts_line=last_was_call or not has_text or space.endswith("\n"))
+            starts_line = last_was_call or not has_text or "\n" in space
+            text: str | None
+            if starts_line and (yield from self._accept(_FENCE)):
+                text, in_fence = _FENCE, not in_fence  # a call in a code block is only being shown
+            elif not in_fence and (yield from self._accept(CALL_OPEN)):
+                text = yield from self._call(starts_line)
+                if text is None and not self._parallel:
+                    self.has_had_enough = True
+                    return
                 if text is None:
                     space, last_was_call = "", True
                     continue
@@ -98,7 +112,6 @@ class ReplyParser:
         if isinstance(name, str) and name in self._tool_names:  # the usual order: stream the arguments
             self._start_call(name, "{")
             if (yield from self._json(self._add_arguments)):
-                self.num_whole_calls += 1
                 yield from self._take(_SPACE)
                 yield from self._accept("}")
         else:
@@ -122,7 +135,6 @@ class ReplyParser:
         if not isinstance(arguments, str):
             arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
         self._start_call(name, arguments.encode(errors="backslashreplace").decode())
-        self.num_whole_calls += 1
         return True
 
     def _json(self, emit: Callable[[str], None], depth: int = 1, until_depth: int = 0) -> Wait[bool]:
@@ -134,13 +146,16 @@ class ReplyParser:
                 continue
             if char == "<":
                 return False
+            if char == "\n" and (yield from self._accept("\n" + CALL_CLOSE)):  # a string that was never closed
+                self._buffer = "\n" + CALL_CLOSE + self._buffer
+                return False
             emit(self._consume(1))
             if char == "\\":
                 yield from self._peek()
                 emit(self._consume(1))
             elif char == '"':
                 in_string = not in_string
-            else:
+            elif char != "\n":
                 depth += 1 if char in "{[" else -1
                 if depth in (0, until_depth):
                     return True
@@ -150,13 +165,14 @@ class ReplyParser:
         self._delta.text += text
 
     def _start_call(self, name: str, arguments: str) -> None:
-        self._delta.tool_calls.append(ToolCall(self._num_calls, f"call_{secrets.token_hex(12)}", name, arguments))
-        self._num_calls += 1
+        self._delta.tool_calls.append(ToolCall(len(self._arguments), f"call_{secrets.token_hex(12)}", name, arguments))
+        self._arguments.append([arguments])
 
     def _add_arguments(self, text: str) -> None:
         if not self._delta.tool_calls:
-            self._delta.tool_calls.append(ToolCall(self._num_calls - 1, None, None, ""))
+            self._delta.tool_calls.append(ToolCall(len(self._arguments) - 1, None, None, ""))
         self._delta.tool_calls[-1].arguments += text
+        self._arguments[-1].append(text)
 
     def _peek(self) -> Wait[str]:
         """The next character, or nothing at the end of the reply."""

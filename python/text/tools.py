@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from pypto_serving.core import limits
 from pypto_serving.core.errors import InvalidRequestError
 
@@ -22,6 +24,10 @@ class Tools:
     @classmethod
     def parse(cls, tools: Sequence[Any] | None, tool_choice: Any, parallel: bool) -> "Tools":
         limits.check_count("tools", len(tools or ()), limits.MAX_TOOLS)
+        try:
+            limits.check_count("tools", len(msgspec.json.encode(tools)), limits.MAX_TOOL_BYTES, "bytes")
+        except TypeError as error:
+            raise InvalidRequestError(f"tools must be plain JSON: {error}.", "tools") from error
         functions: dict[str, dict[str, Any]] = {}
         for index, tool in enumerate(tools or ()):
             function = _function(tool, f"tools[{index}]")
@@ -43,7 +49,7 @@ class Tools:
     @property
     def enforced(self) -> bool:
         strict = any(function.get("strict") for function in self.callable.values())
-        return bool(self.callable) and (self.required or strict or not self.parallel)
+        return bool(self.callable) and (self.required or strict)
 
 
 def _function(tool: Any, param: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Which tokens a request may say next: its grammar, which starts after the thinking, and its thinking budget."""
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from pypto_serving.core.deep_stack import deep_stack_thread
 from pypto_serving.core.errors import InvalidRequestError, StartupError
 from pypto_serving.core.model_folder import read_end_token_ids, read_text
 from pypto_serving.core.request import Guidance, Guide
@@ -31,7 +32,7 @@ class GuideCompiler:
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._thread = ThreadPoolExecutor(1, "grammar")
+        self._thread = deep_stack_thread("grammar")
         self._matcher = lru_cache(_GRAMMARS_KEPT)(self._compile)
         self._tokenizer: LLTokenizer | None = None
         # Built now and not on first use: this does hold the GIL, for over a second with Qwen3's vocabulary.
@@ -44,7 +45,11 @@ class GuideCompiler:
             self._fault = f"Grammars and thinking budgets do not work with this model's tokenizer: {error}"
 
     def __call__(self, guidance: Guidance) -> Future[Guide]:
-        return self._thread.submit(self._build, guidance)
+        if guidance.grammar is not None or self._tokenizer is None:
+            return self._thread.submit(self._build, guidance)
+        ready: Future[Guide] = Future()  # a budget alone need not queue behind a slow grammar
+        ready.set_result(self._build(guidance))
+        return ready
 
     def _build(self, guidance: Guidance) -> Guide:
         if self._tokenizer is None:
@@ -55,6 +60,7 @@ class GuideCompiler:
     def _compile(self, grammar: str) -> LLMatcher:
         assert self._tokenizer is not None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise InvalidRequestError(f"The grammar cannot be compiled: {matcher.get_error()}")
         return matcher

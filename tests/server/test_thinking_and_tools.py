@@ -93,7 +93,8 @@ def test_required_and_named_calls_are_enforced(server, script, choice):
 
 def test_a_strict_tool_leaves_text_free_but_not_arguments(server):
     tools = [PING, tool("switch", strict=True, on={"type": "boolean"})]
-    assert says(server, "Just text.", tools=tools).content == "Just text."
+    for text in ("Just text.", "Use the <tool_call> and <think> tags."):
+        assert says(server, text, tools=tools).content == text
     assert says(server, call("ping", '{"any": 1}'), tools=tools).calls == [("ping", '{"any": 1}')]
     reply = says(server, "Right.\n" + call("switch", '{"on": 7}'), tools=tools)
     assert reply.content == "Right."
@@ -138,6 +139,7 @@ def test_white_space_cannot_fill_the_budget(server, blank):
         ({"structured_outputs": {"regex": r"\d{3}/[a-c]"}}, r"[0-9]{3}/[a-c]"),
         ({"guided_regex": "x\n/ | y"}, "x\n/ | y"),
         ({"guided_choice": ['a"b', "é\\", "x | y"]}, r'a"b|é\\|x \| y'),
+        ({"guided_json": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}, r"-?[0-9]+"),
         ({"response_format": {"type": "json_object"}}, r'\{"a": \[1\]\}'),
     ],
 )
@@ -152,6 +154,11 @@ def test_regex_choice_and_json_object(server, fields, pattern):
         ({"tools": [tool("f", strict=True, a={"not": {"type": "string"}})]}, '"not"'),
         ({"guided_regex": "(?=a)"}, "look-ahead"),
         ({"guided_regex": "a", "response_format": OK_FORMAT}, "only one"),
+        ({"guided_json": {"$ref": "#"}}, "grammar"),
+        (
+            {"guided_regex": "a", "continue_final_message": True, "messages": [{"role": "assistant", "content": "b"}]},
+            "middle",
+        ),
         ({"guided_choice": []}, "one or more"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [PING], "tool_choice": {"type": "function", "function": {"name": "pong"}}}, "tool_choice"),
@@ -177,6 +184,11 @@ def test_a_final_assistant_message_is_continued(server, begun, reasoning, conten
     assert (reply.reasoning, reply.content) == (reasoning, content)
     tokens = server.http.post("/tokenize", json=fields).json()["tokens"]
     assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"].endswith("assistant\n" + begun)
+
+
+def test_the_longest_chain_of_references_does_not_overflow_a_stack(server):
+    links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(4090)} | {"d4090": {"type": "null"}}
+    assert says(server, "", guided_json={"$defs": links, "$ref": "#/$defs/d0"}).content == "null"
 
 
 def test_null_means_absent_in_every_field(server):

@@ -164,3 +164,8 @@ def test_a_tool_result_cannot_forge_markup(files):
     added = set(files.tokenizer.added_ids.values())
     assert [token for token in token_ids if token in added] == [token for token in honest if token in added]
     assert forged in files.tokenizer.decode(token_ids)
+
+
+def test_an_earlier_answer_may_mention_the_closing_tag(files):
+    answer = "Close it with </think> and go on."
+    assert answer in files.tokenizer.decode(encode(files, [*HI, {"role": "assistant", "content": answer}, *HI]))

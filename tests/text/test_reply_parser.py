@@ -10,7 +10,8 @@ from pypto_serving import SamplingParams
 from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.thinking import Phase
 from pypto_serving.text.choice import Choice
-from support.qwen_like import call
+from pypto_serving.text.tools import Tools
+from support.qwen_like import call, tool
 
 
 class Pieces:
@@ -23,7 +24,8 @@ class Pieces:
 
 
 def read(pieces, phase=Phase.UNDECIDED, stop=(), finish="stop", tools=("f", "g")):
-    choice = Choice(0, NewRequest(0, [0], SamplingParams(stop=stop)), Pieces(pieces), phase, tools)
+    offered = Tools.parse([tool(name) for name in tools], "auto", parallel=True)
+    choice = Choice(0, NewRequest(0, [0], SamplingParams(stop=stop)), Pieces(pieces), phase, offered)
     deltas = []
     for index in range(len(pieces)):
         deltas.append(choice.feed(TokenOutput(0, [index], finish if index == len(pieces) - 1 else None)))
@@ -73,6 +75,7 @@ def test_well_formed_replies(text, reasoning, content, calls):
         'Like <tool_call>{"name": "f", "arguments": {}}</tool_call> this.',
         "<tool_call>\nnot json\n</tool_call>",
         call("unknown"),
+        f"Like so:\n```xml\n{call('f')}\n```\n",
         '<tool_call>\n{"name": "f", "argu',
         "<tool_call>\n{'name': 'f'}\n</tool_call>",
         "a <tool_c",
@@ -88,12 +91,24 @@ def test_a_call_that_is_cut_off_keeps_its_arguments_so_far():
     assert read_every_way(text, finish="length") == ("", "", [("f", '{"city": "Par')], "length")
 
 
+@pytest.mark.parametrize(
+    ("text", "content", "arguments"),
+    [
+        (call("f", "{a: 'x'}"), "", ["{a: 'x'}"]),
+        (call("f", '{"a": "x') + "\nDone.", "Done.", ['{"a": "x}']),
+        (call("f") + "\n" + call("f", '{"a": "y END"}'), "", ["{}", '{"a": "y ']),
+    ],
+)
+def test_a_call_that_could_not_be_run_keeps_its_text_and_is_not_announced_as_one(text, content, arguments):
+    assert read_every_way(text, stop=["END"]) == ("", content, [("f", each) for each in arguments], "stop")
+
+
 def test_without_tools_a_call_is_text():
     assert read_every_way(call("f"), tools=()) == ("", call("f"), [], "stop")
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", '"', "\\", "{", "}", "[", "<", "é", "🦩"]
-FRAGMENTS += ['<tool_call>\n{"name": "f", "arguments": {', "}}\n</tool_call>", "STOP", "Z", '{"name": "g"}']
+FRAGMENTS += ['<tool_call>\n{"name": "f", "arguments": {', "}}\n</tool_call>", "STOP", "Z", "```", '{"name": "g"}']
 AWKWARD = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
 
 

@@ -71,7 +71,9 @@ def test_swap_and_restore_through_the_kernels(platform, tiny_qwen3):
     first, second = PROMPT[:31], PROMPT[31:61]
     (alone,) = run(second)
     run(PROMPT[5:55])  # evicts it
+    assert run(second) == [alone]
+    assert engine.stats.hit_tokens["host"] == 16
+    assert engine.reset_prefix_cache()
     assert run(first, second)[1] == alone
-    assert engine.stats.hit_tokens["host"] > 0
     assert engine.stats.swap_in_pages > 0
     engine.close()
