@@ -1,17 +1,18 @@
-"""The end of a step: the logits of the rows that are sampled, and the greedy token of each."""
+"""The end of a step: the logits of the rows that are sampled, and the likeliest tokens of each."""
 
+from pypto_lib.cube import MatmulTiles
 from pypto_lib.dsl import BF16, FP32, INT32, Tensor, pypto
-from pypto_lib.linear import product
-from pypto_lib.lookup import argmax
+from pypto_lib.linear import Matrix, panels_and_rows
+from pypto_lib.lookup import first_of_largest, top_k
 from pypto_lib.norm import norm_for_matmul
 from pypto_lib.program import Program, reads, writes
-from pypto_lib.rows import RowTile, row_tiles
+from pypto_lib.rows import RowTile, merge_vector_tasks
 from pypto_serving.kernels.shape import KernelShape
-from pypto_serving.kernels.tiles import HEAD, MatmulTiles
+from pypto_serving.kernels.tiles import HEAD, RUNTIME_OPTIONS, SORT_TILES
 
 
 def build_head(shape: KernelShape, tiles: MatmulTiles = HEAD) -> Program:
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(runtime_options=dict(RUNTIME_OPTIONS))
     def head(
         hidden: reads(FP32, "tokens", shape.hidden),
         sample_rows: reads(INT32, "samples"),
@@ -19,10 +20,13 @@ def build_head(shape: KernelShape, tiles: MatmulTiles = HEAD) -> Program:
         weight: reads(BF16, shape.vocab, shape.hidden),
         normed: writes(BF16, "samples", shape.hidden),
         logits: writes(FP32, "samples", shape.vocab),
+        top_logits: writes(FP32, "samples", shape.candidates),
+        top_ids: writes(INT32, "samples", shape.candidates),
         greedy_ids: writes(INT32, "samples", 1),
     ):
         _normalise_samples(hidden, sample_rows, final_norm, shape.eps, normed)
-        _score(tiles, normed, weight, logits, greedy_ids)
+        _score(tiles, normed, Matrix(weight, 0, shape.vocab), logits)
+        _rank(logits, top_logits, top_ids, greedy_ids)
 
     return Program(head)
 
@@ -34,8 +38,16 @@ def _normalise_samples(hidden: Tensor, sample_rows: Tensor, gain: Tensor, eps: f
         pypto.assemble(norm_for_matmul(row, gain, eps), [sample, 0], normed)
 
 
-def _score(tiles: MatmulTiles, normed: Tensor, weight: Tensor, logits: Tensor, greedy_ids: Tensor) -> None:
-    for rows in row_tiles(normed.shape[0], tiles.rows, "score", after_barrier=True):
-        scores = product(rows.read(normed), weight, tiles.cube)
-        rows.write(scores, logits)
-        rows.write(argmax(rows.trim(scores)), greedy_ids)
+def _score(tiles: MatmulTiles, normed: Tensor, weight: Matrix, logits: Tensor) -> None:
+    for panel, rows in panels_and_rows(tiles, normed.shape[0], "score", weight):
+        rows.write(weight.product(normed, rows, tiles, panel), logits, panel.start)
+
+
+def _rank(logits: Tensor, top_logits: Tensor, top_ids: Tensor, greedy_ids: Tensor) -> None:
+    for sample in pypto.loop(logits.shape[0], name="rank", idx_name="rank_index", submit_before_loop=True):
+        row = RowTile(sample, 1, 1)
+        merge_vector_tasks(SORT_TILES)
+        values, ids = top_k(row.read(logits), top_ids.shape[1])
+        row.write(values, top_logits)
+        row.write(ids, top_ids)
+        row.write(first_of_largest(values, ids, logits.shape[1]), greedy_ids)

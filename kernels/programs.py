@@ -1,30 +1,37 @@
 """The programs of one model."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pypto_lib.program import Program
-from pypto_serving.kernels.decode import build_decode
 from pypto_serving.kernels.embedding import build_embedding
 from pypto_serving.kernels.head import build_head
-from pypto_serving.kernels.layer import LayerProgram
-from pypto_serving.kernels.prefill import build_prefill
+from pypto_serving.kernels.layers import LayersProgram
 from pypto_serving.kernels.shape import KernelShape
+from pypto_serving.kernels.tiles import BUCKETS
 
 
 @dataclass(frozen=True)
 class Programs:
     embedding: Program
-    prefill: LayerProgram
-    decode: LayerProgram
+    layers: tuple[LayersProgram, ...]  # one for each bucket; the last takes any step
     head: Program
 
     def __iter__(self) -> Iterator[Program]:
-        return iter((self.embedding, self.prefill, self.decode, self.head))
+        return iter((self.embedding, *self.layers, self.head))
+
+    def layers_for(self, chunk_lengths: Sequence[int]) -> LayersProgram:
+        return next(program for program in self.layers if program.bucket.takes(sum(chunk_lengths), max(chunk_lengths)))
+
+    def up_to(self, requests: int) -> "Programs":
+        """Without the buckets that only a larger batch of decodes would need, which saves compiling them."""
+        enough = self.layers.index(self.layers_for([1] * requests))
+        return Programs(self.embedding, (*self.layers[:-1][: enough + 1], self.layers[-1]), self.head)
 
 
 @functools.cache
 def build_programs(shape: KernelShape) -> Programs:
     """Cheap: nothing is traced until a program is compiled or launched."""
-    return Programs(build_embedding(shape), build_prefill(shape), build_decode(shape), build_head(shape))
+    layers = tuple(LayersProgram(shape, bucket) for bucket in BUCKETS)
+    return Programs(build_embedding(shape), layers, build_head(shape))

@@ -8,6 +8,7 @@ PAGE_SIZES = (16, 32, 64, 128, 256)
 
 _MAX_ROW = 8192  # a row that is normalised or cached must fit the vector buffer whole
 _MAX_HEAD_DIM = 256
+_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class KernelShape:
     qk_norm: bool
     eps: float
     page_size: int
+    quantized: bool = False  # the layers' products are int8
 
     def __post_init__(self) -> None:
         if self.page_size not in PAGE_SIZES:
@@ -44,11 +46,24 @@ class KernelShape:
     def check_step(self, tokens: int, requests: int) -> None:
         """Raise ValueError if a step this large would need a tensor that PyPTO cannot address."""
         for name, count, width in (
-            ("tokens", tokens, max(self.hidden, self.q_width)),
+            ("tokens", tokens, self.widest_input),
             ("requests", requests, self.vocab),
         ):
             if count * width > MAX_ELEMENTS:
                 raise ValueError(f"a step may have at most {MAX_ELEMENTS // width} {name}, not {count}")
+
+    @property
+    def candidates(self) -> int:
+        """How many of each row's likeliest tokens the head gives."""
+        return min(_CANDIDATES, self.vocab)
+
+    def max_stacked_layers(self, slots: int) -> int:
+        """How many layers' weights, and caches of `slots` rows, still make tensors that PyPTO can address."""
+        return MAX_ELEMENTS // max(self.hidden * max(2 * self.mlp, self.qkv_width), slots * self.kv_width)
+
+    @property
+    def widest_input(self) -> int:
+        return max(self.hidden, self.q_width, self.mlp)
 
     @property
     def q_width(self) -> int:

@@ -2,36 +2,46 @@
 
 from dataclasses import dataclass
 
-from pypto_lib.attention import AttentionPlan
-from pypto_lib.linear import CubeTile
-from pypto_serving.kernels.shape import KernelShape
-
-
-@dataclass(frozen=True)
-class MatmulTiles:
-    rows: int  # tokens per iteration; each iteration reads the weights once
-    cube: CubeTile
-
-
-@dataclass(frozen=True)
-class LayerTiles:
-    matmul: MatmulTiles
-    query_tokens: int  # tokens per attention tile
-    block_keys: int  # keys per softmax step, unless that would be more than `block_pages`
-    block_pages: int = 8  # each page is a separate load, and a separate node in the graph
-
-    def attention(self, shape: KernelShape) -> AttentionPlan:
-        return AttentionPlan(
-            kv_heads=shape.kv_heads,
-            group=shape.heads // shape.kv_heads,
-            head_dim=shape.head_dim,
-            page_size=shape.page_size,
-            block_pages=max(1, min(self.block_pages, self.block_keys // shape.page_size)),
-            query_tokens=self.query_tokens,
-        )
-
+from pypto_lib.cube import KIB, MatmulTiles, WeightBuffers
 
 EMBEDDING_ROWS = 128
-PREFILL = LayerTiles(MatmulTiles(128, CubeTile((128, 128), (128, 512), (256, 256))), query_tokens=128, block_keys=512)
-DECODE = LayerTiles(MatmulTiles(16, CubeTile((16, 16), (128, 512), (256, 256))), query_tokens=1, block_keys=1024)
-HEAD = MatmulTiles(16, CubeTile((16, 16), (128, 512), (256, 256)))
+FEW_TOKENS = 8  # a chunk of up to this many, such as a speculated one, attends token by token
+MAX_BLOCK_PAGES = 8  # each page is a separate load, and a separate node in the graph
+
+# How much vector work makes one task.
+ROW_TASKS = 12  # at most, for a tile of tokens that is normalised or quantised
+EPILOGUE_ROWS = 32  # tokens in a vector tile after a product; all of a cube task's tiles are one task
+ROPE_HEADS = 2
+SORT_TILES = 8
+
+# How many loop bodies may run at once; the workspace grows with it. Left unset, only ten get memory of their own.
+RUNTIME_OPTIONS = {"stitch_function_max_num": 64}
+
+# PyPTO's guidance for a card: leave half of L0 and L1 free, so that the next load overlaps this product.
+DOUBLE_BUFFERED = WeightBuffers(l0_bytes=32 * KIB, l1_bytes=128 * KIB)
+# What the cost model prefers, as it charges every load a long latency. Used only where a target needs it.
+FULL = WeightBuffers(l0_bytes=64 * KIB, l1_bytes=256 * KIB)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The tiles of one layers program."""
+
+    name: str
+    matmul: MatmulTiles
+    task_pages: int  # pages per cube task, for single tokens
+    token_block: int = 1024  # keys per softmax, for single tokens
+    chunk_block: int | None = None  # the same for longer chunks; None if the bucket takes none
+
+    def takes(self, tokens: int, longest_chunk: int) -> bool:
+        return self.chunk_block is not None or (tokens <= self.matmul.rows and longest_chunk <= FEW_TOKENS)
+
+
+# A step runs in the first bucket that takes it.
+BUCKETS = (
+    Bucket("decode4", MatmulTiles(4, FULL, merged=6), task_pages=1),
+    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=6), task_pages=4),
+    Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), task_pages=4),
+    Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), task_pages=4, chunk_block=512),
+)
+HEAD = MatmulTiles(64, DOUBLE_BUFFERED, merged=5)

@@ -15,7 +15,7 @@ try:
 finally:
     logging.root.removeHandler(_placeholder)
 
-__all__ = ["BF16", "FP32", "INT32", "DataType", "Scalar", "Tensor", "pypto"]
+__all__ = ["BF16", "FP16", "FP32", "INT8", "INT32", "DataType", "Scalar", "Tensor", "pypto"]
 
 # PyPTO ships no type information; these say which of its objects is meant.
 Tensor: TypeAlias = Any
@@ -23,5 +23,7 @@ Scalar: TypeAlias = Any  # an int, or a symbolic integer known only when the pro
 DataType: TypeAlias = Any
 
 BF16: DataType = pypto.DT_BF16
+FP16: DataType = pypto.DT_FP16
 FP32: DataType = pypto.DT_FP32
+INT8: DataType = pypto.DT_INT8
 INT32: DataType = pypto.DT_INT32

@@ -1,40 +1,85 @@
-"""Products with weight matrices."""
+"""Products with weight matrices, in bf16 or with both sides in int8."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pypto_lib.dsl import BF16, FP32, Tensor, pypto
-from pypto_lib.rows import RowTile, tile_elementwise
+from pypto_lib.cube import MatmulTiles
+from pypto_lib.dsl import FP16, FP32, INT8, INT32, Scalar, Tensor, pypto
+from pypto_lib.rows import RowTile, merge_cube_tasks, row_tiles, tile_columns
+
+_LARGEST_CODE = 127.0
+_SMALLEST_PEAK = 1e-20  # keeps a row of zeros from dividing by zero
 
 
 @dataclass(frozen=True)
-class CubeTile:
-    """A matmul's tile along each axis, as its sizes in the L0 and L1 buffers."""
+class Operand:
+    """The tokens' side of a product: bf16, or int8 codes in the first columns with a scale [tokens, 1]."""
 
-    m: tuple[int, int]
-    k: tuple[int, int]
-    n: tuple[int, int]
+    values: Tensor
+    scales: Tensor | None = None
 
-    def apply(self) -> None:
-        pypto.set_cube_tile_shapes(list(self.m), list(self.k), list(self.n))
-
-
-def product(x: Tensor, weight: Tensor, tile: CubeTile) -> Tensor:
-    """`x @ weight.T` in fp32, from bf16 operands, ready to be written out."""
-    tile.apply()
-    return pypto.matmul(x, weight, FP32, b_trans=True)
+    def quantize_from(self, x: Tensor, rows: RowTile) -> None:
+        """Write these rows' codes and scales from fp32 `x`, under the caller's vector tile."""
+        scales = (pypto.amax(pypto.abs(x), -1, keepdim=True) + _SMALLEST_PEAK) * (1 / _LARGEST_CODE)
+        # The cores convert to int8 only from fp16. Rounding before that keeps it from happening twice.
+        whole = pypto.cast(pypto.cast(x / scales, INT32, pypto.CastMode.CAST_RINT), FP32)
+        rows.write(pypto.cast(pypto.cast(whole, FP16), INT8), self.values)
+        rows.write(scales, self.scales)
 
 
-def linear(x: Tensor, weight: Tensor, rows: RowTile, tile: CubeTile) -> Tensor:
-    """The product, ready for vector operations. Writing this view out would be one untiled copy."""
-    return rows.trim(product(x, weight, tile))
+@dataclass(frozen=True)
+class Panel:
+    """Some of a product's outputs."""
+
+    start: Scalar
+    width: int
+    products: int = 1  # how many of this width share the cores
 
 
-def gated_mlp(x: Tensor, gate_up: Tensor, down: Tensor, rows: RowTile, tile: CubeTile) -> Tensor:
-    """The SiLU-gated MLP in fp32. `gate_up` holds the gate's rows and then the up projection's."""
-    width = down.shape[1]
-    both = linear(x, gate_up, rows, tile)
-    tile_elementwise(rows.size)
-    gate, up = rows.columns(both, 0, width), rows.columns(both, width, width)
-    # pypto.sigmoid fails in the interpreter on a partly filled tile.
-    gated = gate * up / (pypto.exp(gate * -1.0) + 1.0)
-    return linear(pypto.cast(gated, BF16), down, rows, tile)
+@dataclass(frozen=True)
+class Matrix:
+    """`width` rows of a stack of weights [outputs, inputs]. Int8 weights have fp32 `scales` [1, outputs]."""
+
+    stack: Tensor
+    first: Scalar
+    width: int
+    scales: Tensor | None = None
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self.stack.shape[1] * pypto.bytes_of(self.stack.dtype))
+
+    def product(self, x: Tensor, rows: RowTile, tiles: MatmulTiles, panel: Panel) -> Tensor:
+        """`x[rows] @ self[panel].T` without any scales, ready to be written out."""
+        depth = self.stack.shape[1]
+        shape = [panel.width, depth]
+        tiles.cube(panel.width, depth, self.row_bytes // depth, panel.products).apply()
+        rounds = tiles.rounds(panel.width, panel.products)
+        merge_cube_tasks(max(count for count in range(1, tiles.merged + 1) if rounds % count == 0))
+        weights = pypto.view(self.stack, shape, [self.first + panel.start, 0], valid_shape=shape)
+        return pypto.matmul(rows.read(x, 0, depth), weights, FP32 if self.scales is None else INT32, b_trans=True)
+
+    def apply(self, x: Operand, rows: RowTile, tiles: MatmulTiles, panel: Panel, columns: int | None = None) -> Tensor:
+        """The product in fp32, for vector operations on tiles `columns` wide, by default as wide as the cube's."""
+        product = rows.trim(self.product(x.values, rows, tiles, panel))
+        tile_columns(rows.size, columns or pypto.get_cube_tile_shapes()[2][0])
+        if self.scales is None:
+            return product
+        scales = RowTile(0, 1, 1).read(self.scales, self.first + panel.start, panel.width)
+        return pypto.cast(product, FP32) * rows.read(x.scales) * scales
+
+
+def panels_and_rows(
+    tiles: MatmulTiles, tokens: Scalar, name: str, *matrices: Matrix
+) -> Iterator[tuple[Panel, RowTile]]:
+    """After a barrier, walk equally wide matrices panel by panel, and all the tokens within each.
+
+    In this order a panel is still in the L2 cache for every tile of tokens after the first.
+    """
+    width = matrices[0].width
+    count, size = tiles.panels(width, sum(matrix.row_bytes for matrix in matrices))
+    for index in pypto.loop(count, name=f"{name}_panel", idx_name=f"{name}_panel_index", submit_before_loop=True):
+        # The last panel overlaps the one before rather than being ragged; both write the same values there.
+        panel = Panel((index * size).min(width - size), size, count * len(matrices))
+        for rows in row_tiles(tokens, tiles.rows, name):
+            yield panel, rows

@@ -1,7 +1,9 @@
-"""Read and write the rows of a table by index, and find a row's largest element."""
+"""Read and write the rows of a table by index, and find a row's largest elements."""
 
-from pypto_lib.dsl import INT32, Tensor, pypto
-from pypto_lib.rows import VECTOR_TILE_ELEMENTS, RowTile, tile_elementwise
+from pypto_lib.dsl import FP32, INT32, Tensor, pypto
+from pypto_lib.rows import VECTOR_TILE_ELEMENTS, RowTile, tile_whole_rows
+
+_SORT_COLUMNS = 4096  # a sort's tile must stay under 22 KB
 
 
 def take_rows(table: Tensor, indices: Tensor, rows: RowTile) -> Tensor:
@@ -18,15 +20,19 @@ def put_rows(table: Tensor, indices: Tensor, values: Tensor, rows: RowTile) -> N
     table.move(pypto.scatter_update(table, -2, rows.read(indices), values))
 
 
-def argmax(x: Tensor) -> Tensor:
-    """The column of each fp32 row's largest element, as int32 [rows, 1].
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each fp32 row's `k` largest elements, largest first, and their int32 columns."""
+    pypto.set_vec_tile_shapes(1, _SORT_COLUMNS)
+    values, columns = pypto.topk(x, k, -1)
+    return values, columns
 
-    Unlike topk, this takes the first of equals, as torch does. A row of NaN gives the last column, so the result is
-    always safe as an index.
+
+def first_of_largest(values: Tensor, columns: Tensor, width: int) -> Tensor:
+    """From `top_k`'s result, the lowest column that holds the largest value, as int32 [rows, 1].
+
+    A row of NaN gives the last column, so the result is always safe as an index.
     """
-    height, width = x.shape
-    pypto.set_vec_tile_shapes(VECTOR_TILE_ELEMENTS)
-    columns = pypto.reshape(pypto.arange(0.0, float(width), 1.0), [1, width])
-    tile_elementwise(height)
-    is_largest = pypto.ge(x - pypto.amax(x, -1, keepdim=True), 0.0)
-    return pypto.cast(pypto.amin(pypto.where(is_largest, columns, width - 1.0), -1, keepdim=True), INT32)
+    tile_whole_rows(*values.shape)
+    is_largest = pypto.ge(values - pypto.amax(values, -1, keepdim=True), 0.0)
+    candidates = pypto.where(is_largest, pypto.cast(columns, FP32), width - 1.0)
+    return pypto.cast(pypto.amin(candidates, -1, keepdim=True), INT32)

@@ -7,23 +7,27 @@ from typing import Any, TypeAlias
 
 import torch
 
-from pypto_lib.dsl import BF16, FP32, INT32, DataType, Tensor, pypto
+from pypto_lib.dsl import BF16, FP32, INT8, INT32, DataType, Tensor, pypto
 from pypto_lib.limits import MAX_ELEMENTS
 
 Arguments: TypeAlias = Mapping[str, torch.Tensor]
 
-_TORCH_DTYPES = {BF16: torch.bfloat16, FP32: torch.float32, INT32: torch.int32}
+_TORCH_DTYPES = {BF16: torch.bfloat16, FP32: torch.float32, INT8: torch.int8, INT32: torch.int32}
 
 
 @dataclass(frozen=True)
 class Dynamic:
-    """An axis whose size never causes a recompile: `extra` more than the count called `name`."""
+    """An axis whose size never causes a recompile: `extra` more than `times` the count called `name`."""
 
     name: str
     extra: int = 0
+    times: int = 1
 
     def __repr__(self) -> str:
-        return f"{self.name}+{self.extra}" if self.extra else self.name
+        return self.name + (f"*{self.times}" if self.times > 1 else "") + (f"+{self.extra}" if self.extra else "")
+
+    def size(self, counts: Mapping[str, int]) -> int:
+        return counts[self.name] * self.times + self.extra
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Parameter:
         return _TORCH_DTYPES[self.dtype]
 
     def shape(self, counts: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(counts[axis.name] + axis.extra if isinstance(axis, Dynamic) else axis for axis in self.axes)
+        return tuple(axis.size(counts) if isinstance(axis, Dynamic) else axis for axis in self.axes)
 
 
 def reads(dtype: DataType, *axes: int | str | Dynamic) -> Parameter:
@@ -59,9 +63,9 @@ def writes(dtype: DataType, *axes: int | str | Dynamic) -> Parameter:
 class Program:
     """A `pypto.frontend.jit` kernel whose parameters are annotated with `reads` and `writes`."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, name: str | None = None) -> None:
         self.kernel = kernel
-        self.name: str = kernel.__name__
+        self.name: str = name or kernel.__name__
         self.parameters: dict[str, Parameter] = dict(kernel._original_func.__annotations__)
 
     def bind(self, arguments: Arguments) -> list[torch.Tensor]:
@@ -73,7 +77,7 @@ class Program:
             tensor = arguments[name]
             for axis, size in zip(parameter.axes, tensor.shape, strict=False):
                 if isinstance(axis, Dynamic):
-                    counts.setdefault(axis.name, size - axis.extra)
+                    counts.setdefault(axis.name, (size - axis.extra) // axis.times)
             fits = tensor.dim() == len(parameter.axes) and tensor.shape == parameter.shape(counts)
             if not fits or tensor.dtype != parameter.torch_dtype:
                 raise ValueError(

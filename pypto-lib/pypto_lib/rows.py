@@ -1,6 +1,7 @@
 """Walk a dynamic number of rows in tiles of a static size."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pypto_lib.dsl import Scalar, Tensor, pypto
@@ -18,13 +19,13 @@ class RowTile:
     size: int
     valid: Scalar
 
-    def read(self, tensor: Tensor) -> Tensor:
+    def read(self, tensor: Tensor, column: Scalar = 0, width: int | None = None) -> Tensor:
         """These rows of a whole tensor."""
-        width = tensor.shape[1]
-        return pypto.view(tensor, [self.size, width], [self.start, 0], valid_shape=[self.valid, width])
+        width = width or tensor.shape[1]
+        return pypto.view(tensor, [self.size, width], [self.start, column], valid_shape=[self.valid, width])
 
-    def write(self, value: Tensor, tensor: Tensor) -> None:
-        pypto.assemble(value, [self.start, 0], tensor)
+    def write(self, value: Tensor, tensor: Tensor, column: Scalar = 0) -> None:
+        pypto.assemble(value, [self.start, column], tensor)
 
     def write_side_by_side(self, values: Sequence[Tensor], tensor: Tensor) -> None:
         """Write equally wide values. A concat first would be one untiled copy, too large for the vector buffer."""
@@ -48,11 +49,29 @@ def row_tiles(count: Scalar, size: int, name: str, *, after_barrier: bool = Fals
         yield RowTile(index * size, size, (count - index * size).min(size))
 
 
+def merge_vector_tasks(count: int) -> None:
+    """In this loop body, run `count` tasks of one form as one. The scheduler's cost is per task and per dependency."""
+    pypto.set_pass_options(vec_nbuffer_setting={-1: count})
+
+
+def merge_cube_tasks(count: int) -> None:
+    """The same for cube tasks that share an operand."""
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: count})
+
+
+@contextmanager
+def one_task() -> Iterator[None]:
+    """Make one task of these connected vector operations, which may not touch a product."""
+    pypto.set_pass_options(sg_set_scope=1)
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
 def tile_whole_rows(rows: int, width: int) -> None:
     """Choose vector tiles that never split a row, as reductions along it prefer."""
     pypto.set_vec_tile_shapes(max(1, min(rows, VECTOR_TILE_ELEMENTS // width, _MAX_REDUCED_ROWS)), width)
 
 
-def tile_elementwise(rows: int) -> None:
-    """Choose vector tiles that are short and wide, so that each load is a long run of memory."""
-    pypto.set_vec_tile_shapes(min(rows, 16), VECTOR_TILE_ELEMENTS // 16)
+def tile_columns(rows: int, width: int) -> None:
+    """Choose vector tiles `width` wide. At a product's own width, each waits for one cube task only."""
+    pypto.set_vec_tile_shapes(min(rows, VECTOR_TILE_ELEMENTS // width), width)

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 import torch
 
-from pypto_lib.dsl import pypto
+from pypto_lib.dsl import Tensor, pypto
 from pypto_lib.errors import ProgramError
 from pypto_lib.program import Program
 
@@ -19,7 +19,21 @@ _failures: list[str] = []
 
 
 def trace(program: Program, tensors: Sequence[torch.Tensor], configure: Callable[[], None]) -> None:
-    """Trace the program and run the compiler as `configure` sets it up. Calling a kernel would add the cost model."""
+    """Trace the program and run the compiler as `configure` sets it up."""
+    _compile(program, tensors, configure, lambda _converted: None)
+
+
+def run_cost_model(program: Program, tensors: Sequence[torch.Tensor]) -> None:
+    """What calling a kernel does without CANN. This does it with CANN too, and so never touches a card."""
+    _compile(program, tensors, lambda: None, lambda converted: program.kernel._run_with_cpu(converted, []))
+
+
+def _compile(
+    program: Program,
+    tensors: Sequence[torch.Tensor],
+    configure: Callable[[], None],
+    then: Callable[[list[Tensor]], None],
+) -> None:
     if _failures:
         raise ProgramError(f"PyPTO cannot be used again in this process, having failed on {_failures[0]}")
     kernel = program.kernel
@@ -34,7 +48,9 @@ def trace(program: Program, tensors: Sequence[torch.Tensor], configure: Callable
         # The front end prints an error before it raises it.
         with pypto.options("jit_scope"), redirect_stdout(io.StringIO()):
             pypto.pypto_impl.DeviceInit()
-            kernel.compile(list(tensors), kernel._cached_signature[0])
+            converted = kernel._convert_tensors_with_metadata(list(tensors), kernel._cached_signature[0])
+            kernel.compile(converted)
+            then(converted)
     except Exception as error:
         _failures.append(program.name)
         raise ProgramError.from_pypto(program.name, error) from error

@@ -33,6 +33,10 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Type of weights and KV cache. `auto` is bfloat16 on the NPU and float32 on the CPU."
     )
+    quantization: Literal["w8a8"] | None = option(
+        None, "Round the layers' weights to int8 at load, and their inputs at each step. It nearly halves the weights."
+    )
+    enforce_eager: bool = option(False, "On a card, launch every kernel from the host instead of replaying graphs.")
 
     npu_memory_utilization: float = option(
         0.9, "Share of the device's memory for weights, activations and KV pages.", above=0, at_most=1

@@ -7,6 +7,7 @@ from torch.nn.functional import embedding, linear, scaled_dot_product_attention,
 
 from pypto_serving.core.page_pool import pages_for
 from pypto_serving.model.batch import Batch
+from pypto_serving.model.quantization import project
 from pypto_serving.model.shape import ModelShape
 from pypto_serving.model.weights import LayerWeights, ModelWeights
 
@@ -32,7 +33,8 @@ class PlainDecoder:
         self, hidden: torch.Tensor, weights: LayerWeights, batch: Batch, k_cache: torch.Tensor, v_cache: torch.Tensor
     ) -> torch.Tensor:
         shape = self.shape
-        heads = linear(self._norm(hidden, weights.input_norm), weights.qkv).view(len(hidden), -1, shape.head_dim)
+        projected = project(self._norm(hidden, weights.input_norm), weights.qkv, weights.qkv_scale)
+        heads = projected.view(len(hidden), -1, shape.head_dim)
         q, k, v = torch.split(heads, [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
         if weights.q_norm is not None and weights.k_norm is not None:
             q, k = self._norm(q, weights.q_norm), self._norm(k, weights.k_norm)
@@ -40,9 +42,10 @@ class PlainDecoder:
         slots = batch.slots.long()
         k_cache[slots] = _rotate(k, cos, sin).flatten(1)
         v_cache[slots] = v.flatten(1)
-        hidden = hidden + linear(self._attend(_rotate(q, cos, sin), batch, k_cache, v_cache), weights.out)
-        gate, up = linear(self._norm(hidden, weights.post_norm), weights.gate_up).chunk(2, dim=-1)
-        return hidden + linear(silu(gate) * up, weights.down)
+        attended = self._attend(_rotate(q, cos, sin), batch, k_cache, v_cache)
+        hidden = hidden + project(attended, weights.out, weights.out_scale)
+        gate, up = project(self._norm(hidden, weights.post_norm), weights.gate_up, weights.gate_up_scale).chunk(2, -1)
+        return hidden + project(silu(gate) * up, weights.down, weights.down_scale)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return linear(self._norm(hidden, self.weights.final_norm), self.weights.head).float()

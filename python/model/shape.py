@@ -28,6 +28,7 @@ class ModelShape:
     tied_head: bool
     norm_eps: float
     rope: Rope
+    quantized: bool = False  # w8a8, which is chosen at load and not by config.json
 
     @property
     def q_width(self) -> int:
@@ -38,11 +39,24 @@ class ModelShape:
         return self.num_kv_heads * self.head_dim
 
     @property
+    def layer_matrix_parameters(self) -> int:
+        return self.hidden_size * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_size)
+
+    @property
     def num_parameters(self) -> int:
-        matrices = self.hidden_size * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_size)
+        return replace(self, quantized=False).weight_bytes(1)
+
+    def layer_bytes(self, itemsize: int) -> int:
         norms = 2 * self.hidden_size + (2 * self.head_dim if self.qk_norm else 0)
+        if not self.quantized:
+            return (self.layer_matrix_parameters + norms) * itemsize
+        float32_scales = self.q_width + 2 * (self.kv_width + self.hidden_size + self.mlp_size)
+        return self.layer_matrix_parameters + 4 * float32_scales + norms * itemsize
+
+    def weight_bytes(self, itemsize: int) -> int:
+        """`itemsize` is that of whatever is not quantised."""
         tables = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
-        return self.num_layers * (matrices + norms) + tables + self.hidden_size
+        return self.num_layers * self.layer_bytes(itemsize) + (tables + self.hidden_size) * itemsize
 
 
 def read_shape(folder: Path, num_layers_override: int | None = None) -> ModelShape:

@@ -29,7 +29,7 @@ def create_executor(config: EngineConfig, folder: Path) -> Executor:
     source = ModelSource.open(config, folder)
     default_dtype = "float32" if platform == "cpu" else "bfloat16"
     dtype: torch.dtype = getattr(torch, default_dtype if config.dtype == "auto" else config.dtype)
-    weight_bytes = source.shape.num_parameters * dtype.itemsize
+    weight_bytes = source.shape.weight_bytes(dtype.itemsize)
     host_bytes = int(config.device_memory * GIB if config.device_memory else 4 * GIB + 1.25 * weight_bytes)
     if platform == "cpu":
         return TorchExecutor(config, source, HostDevice(host_bytes), dtype)

@@ -28,9 +28,18 @@ _LEAST_SCORED_ROWS = 32
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """Each row's likeliest tokens, likeliest first. Equal logits come in no set order."""
+
+    logits: torch.Tensor  # float32 [samples, k]
+    ids: torch.Tensor  # int32 [samples, k]
+
+
+@dataclass(frozen=True)
 class Prediction:
     logits: torch.Tensor  # float32 [samples, vocabulary]
     greedy: torch.Tensor  # int32 [samples]
+    candidates: Candidates | None = None  # from the kernels' head, with k = min(64, vocabulary)
 
 
 class DeviceStep:
@@ -106,7 +115,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
         return ModelFacts(
             vocab_size=shape.vocab_size,
             max_positions=shape.rope.max_positions,
-            weight_bytes=shape.num_parameters * self.dtype.itemsize,
+            weight_bytes=shape.weight_bytes(self.dtype.itemsize),
             page_bytes=shape.num_layers * 2 * block_size * shape.kv_width * self.dtype.itemsize,
             max_pages=self.max_slots // block_size,
             default_swap_bytes=self.device.default_swap_bytes,
@@ -122,7 +131,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
             weights = load_weights(
                 self._checkpoint,
                 self.shape,
-                lambda shape: self.device.allocate(shape, self.dtype),
+                lambda shape, dtype=self.dtype: self.device.allocate(shape, dtype),
                 lambda num_bytes: progress.advance(task, num_bytes),
             )
         num_positions = self.config.max_model_len or self.shape.rope.max_positions
@@ -173,6 +182,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
                 f"eps={shape.norm_eps!r} heads={shape.num_heads}x{shape.head_dim}",
                 f"page={shape.num_layers}x2x{self.limits.block_size}x{shape.kv_width}",
                 f"dtype={str(self.dtype).removeprefix('torch.')} arithmetic={self.arithmetic}",
+                *(["quantization=w8a8"] if shape.quantized else []),
             ]
         )
 

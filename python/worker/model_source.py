@@ -18,7 +18,7 @@ class ModelSource:
 
     @classmethod
     def open(cls, config: EngineConfig, folder: Path) -> "ModelSource":
-        shape = read_shape(folder, config.num_layers_override)
+        shape = replace(read_shape(folder, config.num_layers_override), quantized=config.quantization == "w8a8")
         checkpoint: Checkpoint = DummyCheckpoint()
         if config.load_format != "dummy":
             checkpoint = SafetensorsCheckpoint(folder, fingerprinted=config.kv_offload_dir is not None)

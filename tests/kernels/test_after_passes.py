@@ -1,9 +1,12 @@
 """The tiled graphs compute what the graphs as written do. Partly filled tiles are where they tend not to."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from support.kernel_rig import LLAMA, QWEN3, Rig, make_device
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder
+from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, W8A8_TOLERANCE, Rig, make_device, row_error
 
 pytestmark = pytest.mark.sim
 
@@ -11,22 +14,55 @@ pytestmark = pytest.mark.sim
 WIDE_QWEN3 = QWEN3 | dict(hidden_size=640, intermediate_size=784, head_dim=128, vocab_size=1200)
 
 
-def checking_rig(settings, page):
+DECODES = [(0, 1), (127, 1), (2070, 1)]
+CHUNKS = [(0, 5), (1000, 140), (64, 1)]
+
+
+def checking_rig(settings, page, **options):
     from pypto_lib.interpreter import CHECKED_PASSES
 
-    return Rig(make_device("a2a3sim", check_passes=CHECKED_PASSES), settings, page)
+    return Rig(make_device("a2a3sim", check_passes=CHECKED_PASSES), settings, page, **options)
 
 
 @pytest.mark.parametrize(("settings", "page"), [(WIDE_QWEN3, 128), (LLAMA, 16)], ids=["qwen3", "llama"])
-@pytest.mark.parametrize(
-    "spans", [[(0, 1), (127, 1), (1030, 1)], [(0, 5), (500, 140), (64, 1)]], ids=["decode", "prefill"]
-)
+@pytest.mark.parametrize("spans", [DECODES, CHUNKS], ids=["decode4", "prefill"])
 def test_embedding_and_layers(settings, page, spans):
     checking_rig(settings, page).run_layer(spans).assert_small()
 
 
+@pytest.mark.parametrize("spans", [[(1030, 1), (9, 6)], [(9, 7)] * 5], ids=["decode16", "decode64"])
+def test_the_larger_buckets(spans):
+    checking_rig(WIDE_QWEN3, 128).run_layer(spans).assert_small()
+
+
+@pytest.mark.parametrize("spans", [DECODES[:2], [(3, 21)]], ids=["decode4", "prefill"])
+def test_w8a8(spans):
+    checking_rig(WIDE_QWEN3, 128, quantized=True).run_layer(spans).assert_small(W8A8_TOLERANCE)
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "w8a8"])
+def test_two_layers_in_overlapping_panels(quantized):
+    from pypto_serving.kernels.layers import LayersProgram
+    from pypto_serving.kernels.tiles import BUCKETS
+
+    rig = checking_rig(WIDE_QWEN3 | dict(num_hidden_layers=2), 128, quantized=quantized)
+    bucket = replace(BUCKETS[0], matmul=replace(BUCKETS[0].matmul, panel_bytes=200_000))
+    count, width = bucket.matmul.panels(784, 2 * 640 * (1 if quantized else 2))
+    assert count * width > 784 > width
+    programs = replace(rig.kernels.programs, layers=(LayersProgram(rig.kernel_shape, bucket),))
+    rig.kernels = KernelDecoder(rig.kernels.model, programs, rig.device)
+    rig.run_layer(DECODES[:2]).assert_small(W8A8_TOLERANCE if quantized else TOLERANCE)
+
+
 def test_head():
-    rig = checking_rig(WIDE_QWEN3, 128)
+    from pypto_serving.kernels.head import build_head
+    from pypto_serving.kernels.tiles import HEAD
+
+    rig = checking_rig(WIDE_QWEN3 | dict(vocab_size=9003), 128)  # three sorted tiles, and three panels
+    head = build_head(rig.kernel_shape, replace(HEAD, panel_bytes=4 << 20))
+    rig.kernels.programs = replace(rig.kernels.programs, head=head)
     hidden = torch.randn(30, 640, generator=torch.Generator().manual_seed(0))
-    prediction = rig.kernels.predict(hidden, torch.arange(19, dtype=torch.int32))
+    prediction = rig.kernels.predict(hidden, torch.arange(5, dtype=torch.int32))
+    assert row_error(prediction.logits, rig.reference.logits(hidden[:5])) < TOLERANCE
     assert prediction.greedy.tolist() == prediction.logits.argmax(-1).tolist()
+    assert prediction.candidates.ids.tolist() == prediction.logits.topk(64).indices.tolist()

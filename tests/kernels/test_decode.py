@@ -13,7 +13,7 @@ def decodes(*context_lens):
 @pytest.mark.parametrize("page", [16, 32, 64, 128, 256])
 def test_contexts_that_end_at_the_edges_of_pages_and_key_blocks(platform, page):
     rig = Rig(make_device(platform), QWEN3, page)
-    block = rig.kernels.programs.decode.attention.block
+    block = rig.kernels.programs.layers[0].token_attention.block
     rig.run_layer(decodes(1, page - 1, page, page + 1, block, block + 1, 2 * block + 5)).assert_small()
 
 
@@ -21,9 +21,24 @@ def test_without_the_qk_norm(platform):
     Rig(make_device(platform), LLAMA).run_layer(decodes(3, 16, 300)).assert_small()
 
 
-@pytest.mark.parametrize("requests", [1, 16, 35])
-def test_any_number_of_requests(platform, requests):
-    Rig(make_device(platform)).run_layer(decodes(*range(5, 5 + requests))).assert_small()
+@pytest.mark.parametrize(("requests", "bucket"), [(4, "decode4"), (5, "decode16"), (35, "decode64"), (65, "prefill")])
+def test_any_number_of_requests(platform, requests, bucket):
+    rig = Rig(make_device(platform))
+    assert rig.kernels.programs.layers_for([1] * requests).name == bucket
+    rig.run_layer(decodes(*range(5, 5 + requests))).assert_small()
+
+
+def test_short_chunks_attend_token_by_token_and_causally(platform):
+    rig = Rig(make_device(platform))
+    assert rig.kernels.programs.layers_for([8, 3, 1]).name == "decode16"
+    rig.run_layer([(0, 8), (126, 3), (40, 1)]).assert_small()
+
+
+@pytest.mark.parametrize("spans", [decodes(3, 140), [(20, 30), (7, 1)]], ids=["decode", "prefill"])
+def test_several_layers_in_a_launch_and_a_shorter_last_launch(platform, spans):
+    device = make_device(platform)
+    device.max_layers_per_launch = 2
+    Rig(device, QWEN3 | dict(num_hidden_layers=3)).run_layer(spans).assert_small()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(2, 2, 128), (8, 1, 128), (4, 2, 32)])

@@ -36,6 +36,17 @@ def test_logits_and_greedy_ids_of_the_sampled_rows(platform, hidden, vocab, rows
     assert greedy.tolist() == logits.argmax(-1).tolist()
 
 
+@pytest.mark.parametrize(("vocab", "samples"), [(40, 2), (1003, 70), (151_936, 2)])
+def test_the_candidates_are_the_largest_logits_in_order(platform, hidden, vocab, samples):
+    rig = Rig(make_device(platform), QWEN3 | dict(vocab_size=vocab))
+    rows = torch.arange(samples, dtype=torch.int32) % len(hidden)
+    prediction = rig.kernels.predict(rig.device.upload(hidden), rig.device.upload(rows))
+    logits, top, ids = map(rig.fetch, (prediction.logits, prediction.candidates.logits, prediction.candidates.ids))
+    assert row_error(logits, rig.reference.logits(hidden[rows])) < TOLERANCE
+    assert torch.equal(top, logits.topk(min(64, vocab)).values)
+    assert torch.equal(top, logits.gather(-1, ids.long()))
+
+
 @pytest.mark.parametrize("winners", [[0], [1002], [600, 17, 1002]])
 def test_the_greedy_pick_is_the_first_of_equals(platform, hidden, winners):
     rig = Rig(make_device(platform), QWEN3 | dict(vocab_size=1003))

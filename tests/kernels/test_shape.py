@@ -25,8 +25,13 @@ def test_sizes_that_cannot_work_are_refused(change, message):
 
 
 def test_a_step_is_limited_by_what_a_tensor_can_hold():
-    SHAPE.check_step(419_430, 14_134)
-    with pytest.raises(ValueError, match="at most 419430 tokens"):
-        SHAPE.check_step(419_431, 1)
+    SHAPE.check_step(123_361, 14_134)
+    with pytest.raises(ValueError, match="at most 123361 tokens"):
+        SHAPE.check_step(123_362, 1)
     with pytest.raises(ValueError, match="at most 14134 requests"):
         SHAPE.check_step(20_000, 14_135)
+
+
+@pytest.mark.parametrize(("slots", "layers"), [(128, 12), (205_000, 10), (16_383 * 128, 1)])
+def test_a_launch_takes_as_many_layers_as_its_weights_and_cache_allow(slots, layers):
+    assert SHAPE.max_stacked_layers(slots) == layers

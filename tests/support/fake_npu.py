@@ -31,6 +31,9 @@ class FakeNpu(TorchFunctionMode):
         self.stalls = 0
         self.streams = [_Stream()]  # the last is current
         self.copies_by_stream = Counter()
+        self.waits = self.replays = 0
+        self.capturing = None  # the graph that is recording
+        self.capture_error = None  # raised as a capture ends
 
     def install(self, monkeypatch, cann):
         (cann / "include" / "pto").mkdir(parents=True)
@@ -70,6 +73,8 @@ class FakeNpu(TorchFunctionMode):
         self.reserved = -(-self.allocated // SEGMENT) * SEGMENT
 
     def synchronize(self, until=None):
+        assert self.capturing is None
+        self.waits += 1
         while self.finished < (len(self.queue) if until is None else until):
             self.queue[self.finished]()
             self.queue[self.finished] = None
@@ -86,11 +91,35 @@ class FakeNpu(TorchFunctionMode):
 
     @contextmanager
     def stream(self, stream):
+        depth = len(self.streams)
         self.streams.append(stream)
         try:
             yield
         finally:
+            del self.streams[depth:]
+
+    def NPUGraph(self):
+        return _Graph(self)
+
+    def graph_pool_handle(self):
+        return object()
+
+    @contextmanager
+    def graph(self, graph, pool):
+        """As in torch_npu, a capture that fails as it ends does not leave its stream."""
+        self.streams.append(_Stream())
+        self.capturing = graph
+        try:
+            yield
+        finally:
+            self.capturing = None
+            if self.capture_error:
+                raise self.capture_error
             self.streams.pop()
+
+    def run_or_record(self, work):
+        """A graph runs nothing while it records, and keeps the very tensors that it saw."""
+        return self.capturing.work.append(work) if self.capturing else work()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -100,7 +129,11 @@ class FakeNpu(TorchFunctionMode):
             return self._allocate(func(*args, **kwargs), card)
         if kwargs.pop("pin_memory", False):
             return self._remember(func(*args, **kwargs).fill_(-7), "pinned", 0)
+        if self.capturing and "out" in kwargs:
+            self.run_or_record(lambda: func(*args, **kwargs))
+            return kwargs["out"]
         if func is torch.Tensor.copy_:
+            assert self.capturing is None
             target, source = args
             places = self.place(target), self.place(source)
             if kwargs.get("non_blocking"):
@@ -138,6 +171,16 @@ class FakeNpu(TorchFunctionMode):
 
         weakref.finalize(storage, free)
         return tensor
+
+
+class _Graph:
+    def __init__(self, npu):
+        self.npu, self.work = npu, []
+
+    def replay(self):
+        self.npu.replays += 1
+        for work in self.work:
+            work()
 
 
 class _Stream:

@@ -12,12 +12,15 @@ from pypto_serving.model.decoder import PlainDecoder
 from pypto_serving.model.shape import parse_shape
 from pypto_serving.model.weights import load_weights
 from pypto_serving.worker.npu.ascend import AscendDevice
-from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, kernel_shape
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, allocate_cache, kernel_shape
 from pypto_serving.worker.npu.simulator import SimulatorDevice
 from support.checkpoints import TINY_LLAMA, TINY_QWEN3
 
 # Relative error of the worst row. One rounding to bf16 costs up to 0.004, and a layer has about eight in a row.
 TOLERANCE = 0.02
+# Against the plain decoder in w8a8. Inputs that differ by a bf16 rounding get different codes, so each side has its own
+# noise: about 0.01 for each of four products, and three times that for the MLP's long-tailed one.
+W8A8_TOLERANCE = 0.05
 
 QWEN3 = TINY_QWEN3 | dict(num_hidden_layers=1, max_position_embeddings=4096)
 LLAMA = TINY_LLAMA | dict(num_hidden_layers=1, max_position_embeddings=4096, rms_norm_eps=1e-5)
@@ -47,19 +50,21 @@ class LayerErrors:
     cache: float  # of the rows it writes
     stray_writes: int
 
-    def assert_small(self):
-        assert self.update < TOLERANCE and self.cache < TOLERANCE and not self.stray_writes, self
+    def assert_small(self, tolerance=TOLERANCE):
+        assert self.update < tolerance and self.cache < tolerance and not self.stray_writes, self
 
 
 class Rig:
-    def __init__(self, device, settings=QWEN3, page_size=16):
+    def __init__(self, device, settings=QWEN3, page_size=16, quantized=False):
         from pypto_serving.kernels.programs import build_programs
 
         self.device, self.page_size = device, page_size
-        self.shape = shape = parse_shape(settings)
+        self.shape = shape = replace(parse_shape(settings), quantized=quantized)
         tables = shape.rope.tables(shape.head_dim, shape.rope.max_positions)
         self.reference = PlainDecoder(shape, load_weights(SeededCheckpoint(), shape, torch.empty), *tables)
-        weights = load_weights(SeededCheckpoint(), shape, lambda size: device.allocate(size, torch.bfloat16))
+        weights = load_weights(
+            SeededCheckpoint(), shape, lambda size, dtype=torch.bfloat16: device.allocate(size, dtype)
+        )
         model = PlainDecoder(shape, weights, *map(device.upload, tables))
         self.kernel_shape = kernel_shape(shape, page_size, shape.rope.max_positions)
         self.kernels = KernelDecoder(model, build_programs(self.kernel_shape), device)
@@ -78,26 +83,29 @@ class Rig:
         ]
 
     def run_layer(self, spans, *, residual=None, sabotage=lambda batch: batch):
-        """Every slot that holds no context starts as NaN, so that using one cannot go unnoticed."""
+        """Run all the layers. Every slot that holds no context starts as NaN, so that using one cannot go unnoticed."""
         chunks, size = self.chunks(spans), self.page_size
-        cache = torch.full((2, (sum(len(chunk.pages) for chunk in chunks) + 3) * size, self.shape.kv_width), torch.nan)
+        layers, width = self.shape.num_layers, self.shape.kv_width
+        cache = torch.full((layers, 2, (sum(len(chunk.pages) for chunk in chunks) + 3) * size, width), torch.nan)
         for chunk in chunks:
             slots = (torch.tensor(chunk.pages)[:, None] * size + torch.arange(size)).flatten()[: chunk.start]
-            cache[:, slots] = torch.randn(2, chunk.start, self.shape.kv_width).bfloat16().float()
-        device_cache = self.device.upload(cache.bfloat16()[None])
+            cache[:, :, slots] = torch.randn(layers, 2, chunk.start, width).bfloat16().float()
+        device_cache = allocate_cache(self.device, layers, *cache.shape[2:]).copy_(self.device.upload(cache.bfloat16()))
         host_batch, batch = build_batch(chunks, size), sabotage(build_batch(chunks, size, self.device.upload))
         hidden = torch.randn(len(batch.token_ids), self.shape.hidden_size) if residual is None else residual
 
         embedded = replace(self.kernels.embed(batch), hidden=self.device.upload(hidden.clone()))
         got = self.fetch(self.kernels.run_layers(embedded, batch, device_cache))
-        got_cache = self.fetch(device_cache)[0].float()
-        wanted = self.reference.layer(hidden, self.reference.weights.layers[0], host_batch, *cache)
+        got_cache = self.fetch(device_cache).float()
+        wanted = hidden
+        for weights, own_cache in zip(self.reference.weights.layers, cache, strict=True):
+            wanted = self.reference.layer(wanted, weights, host_batch, *own_cache)
 
         written = host_batch.slots.long()
         changed = ~torch.isclose(got_cache, cache, rtol=0, atol=0, equal_nan=True)
-        changed[:, written] = False
+        changed[:, :, written] = False
         return LayerErrors(
             row_error(got - hidden, wanted - hidden),
-            row_error(got_cache[:, written], cache[:, written]),
+            row_error(got_cache[:, :, written], cache[:, :, written]),
             int(changed.sum()),
         )

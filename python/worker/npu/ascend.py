@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import shutil
@@ -60,6 +61,7 @@ class AscendDevice:
     default_limits = StepLimits(block_size=128, max_num_batched_tokens=2048, max_num_seqs=128)
     default_swap_bytes = 4 * GIB
     simulated = False
+    max_layers_per_launch = None
 
     def __init__(self, index: int) -> None:
         self.name = f"npu:{index}"
@@ -110,6 +112,18 @@ class AscendDevice:
             raise
         except Exception as error:  # PyPTO's front end raises its own types, and its runtime RuntimeError
             raise ProgramError.from_pypto(program.name, error) from error
+
+    def capture(self, works: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
+        replays: list[Callable[[], None]] = []
+        # torch_npu stays on its capture stream if a capture fails as it ends; the outer context returns from it.
+        with self._using_card(), self._npu.stream(self._npu.current_stream()):
+            pool = self._npu.graph_pool_handle()  # the graphs never run at once, so they can share their memory
+            for work in works:
+                graph = self._npu.NPUGraph()
+                with self._npu.graph(graph, pool=pool):
+                    work()
+                replays.append(functools.partial(self._replay, graph))
+        return replays
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         with self._using_card():
@@ -179,6 +193,10 @@ class AscendDevice:
             self._npu.synchronize()
             self._uploads.clear()
             self._npu.empty_cache()
+
+    def _replay(self, graph: Any) -> None:
+        with self._using_card():
+            graph.replay()
 
     def _bytes_outside_torch(self) -> int:
         free, total = self._npu.mem_get_info()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -18,6 +19,9 @@ class KernelDevice(Device, Protocol):
     @property
     def simulated(self) -> bool: ...
 
+    @property
+    def max_layers_per_launch(self) -> int | None: ...
+
     def check_toolchain(self) -> None:
         """Raise StartupError, naming what is missing, unless PyPTO programs can run here."""
 
@@ -25,6 +29,9 @@ class KernelDevice(Device, Protocol):
 
     def launch(self, program: Program, arguments: Arguments) -> None:
         """Queue the program behind the work before it."""
+
+    def capture(self, works: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
+        """For each of `works`, a function that queues the same again. Raises RuntimeError if that cannot be."""
 
     def allocate_output(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A tensor that must be written before it is read."""

@@ -14,14 +14,15 @@ from pypto_serving.model.batch import Batch
 from pypto_serving.worker.executor import DeviceExecutor, Prediction
 from pypto_serving.worker.model_source import ModelSource
 from pypto_serving.worker.npu.device import KernelDevice
-from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, kernel_shape
+from pypto_serving.worker.npu.graphs import LayerGraphs
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, allocate_cache, kernel_shape
 from pypto_serving.worker.npu.self_check import find_mismatch
 
 log = logging.getLogger(__name__)
 
 
 class NpuExecutor(DeviceExecutor[KernelDevice]):
-    arithmetic = "pypto"
+    arithmetic = "pypto-2"
     kernels: KernelDecoder  # set by `compile`
 
     def __init__(self, config: EngineConfig, source: ModelSource, device: KernelDevice, dtype: torch.dtype) -> None:
@@ -34,6 +35,8 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
             self._kernel_shape.check_step(self.limits.max_num_batched_tokens, self.limits.max_num_seqs)
         except ValueError as error:
             raise StartupError(f"For the PyPTO kernels, {error}. {self._fallback}") from error
+        self._wants_graphs = not (config.enforce_eager or device.simulated)
+        self._graphs: LayerGraphs | None = None
         device.check_toolchain()  # before the weights, which take minutes to load
 
     @property
@@ -49,7 +52,8 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
 
         log.info("Compiling the kernels")
         started = time.monotonic()
-        self.kernels = KernelDecoder(self.model, build_programs(self._kernel_shape), self.device)
+        programs = build_programs(self._kernel_shape).up_to(self.limits.max_num_seqs)
+        self.kernels = KernelDecoder(self.model, programs, self.device)
         try:
             for program in self.kernels.programs:
                 self.device.compile(program)
@@ -66,7 +70,22 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
             raise StartupError(f"On {self.device.name}, {mismatch}, so the output would be wrong. {self._fallback}")
 
     def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
+        if self._graphs and self._graphs.cache is cache and self._graphs.takes(batch):
+            return self.kernels.predict(self._graphs.run_layers(batch), batch.sample_rows)
         return self.kernels.forward(batch, cache)
+
+    def allocate_pages(self, count: int) -> None:
+        if self._graphs:
+            self._graphs = None
+            self.device.release_cached()
+        super().allocate_pages(count)
+        self._capture(self.cache)
+        launches = 2 + -(-self.shape.num_layers // self.kernels.layers_per_launch(self.cache))
+        graphed = "; a decode step is 2 and a graph replay" if self._graphs else ""
+        log.info("A step is %d kernel launches%s. The host waits once a step, for its tokens", launches, graphed)
+
+    def new_cache(self, num_pages: int, num_layers: int) -> torch.Tensor:
+        return allocate_cache(self.device, num_layers, num_pages * self.limits.block_size, self.shape.kv_width)
 
     def warm_up(self, widest: StepPlan, deepest: StepPlan) -> None:
         if self.device.simulated:
@@ -74,10 +93,23 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
             self.rehearse(widest, num_layers=1)
         else:
             super().warm_up(widest, deepest)
-        # The decode program has a workspace of its own.
-        decodes = [Chunk(chunk.start, chunk.token_ids[:1], chunk.pages, samples=True) for chunk in widest.chunks]
-        self.rehearse(StepPlan(decodes, widest.sampled, len(decodes)), num_layers=1)
+        for program in self.kernels.programs.layers[:-1]:  # each has a workspace of its own
+            decodes = [Chunk(chunk.start, chunk.token_ids[:1], chunk.pages, samples=True) for chunk in widest.chunks]
+            decodes = decodes[: program.bucket.matmul.rows]
+            self.rehearse(StepPlan(decodes, widest.sampled[: len(decodes)], len(decodes)), num_layers=1)
+        if self._wants_graphs:  # kept until the pages are allocated, so that their memory counts against the budget
+            self._capture(self.new_cache(1, self.shape.num_layers))
 
     def close(self) -> None:
+        self._graphs = None
         vars(self).pop("kernels", None)
         super().close()
+
+    def _capture(self, cache: torch.Tensor) -> None:
+        if not self._wants_graphs:
+            return
+        try:
+            self._graphs = LayerGraphs(self.kernels, cache, self.limits.max_num_seqs)
+        except (RuntimeError, MemoryError) as error:
+            self._wants_graphs = False
+            log.warning("Graph capture failed, so decoding will be slower; --enforce-eager skips it: %s", error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,12 @@ from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.model.batch import Batch
 from pypto_serving.model.decoder import PlainDecoder
 from pypto_serving.model.shape import ModelShape
-from pypto_serving.worker.executor import Prediction
+from pypto_serving.worker.executor import Candidates, Prediction
 from pypto_serving.worker.npu.device import KernelDevice
 
 if TYPE_CHECKING:
     from pypto_lib.program import Arguments, Program
+    from pypto_serving.kernels.layers import LayersProgram
     from pypto_serving.kernels.programs import Programs
 
 
@@ -31,7 +33,13 @@ def kernel_shape(shape: ModelShape, page_size: int, positions: int) -> KernelSha
         qk_norm=shape.qk_norm,
         eps=shape.norm_eps,
         page_size=page_size,
+        quantized=shape.quantized,
     )
+
+
+def allocate_cache(device: KernelDevice, layers: int, slots: int, kv_width: int) -> torch.Tensor:
+    """[layers, 2, slots, kv_width], with all keys before all values in memory: a launch takes each as one tensor."""
+    return device.allocate((2, layers, slots, kv_width), torch.bfloat16).transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,20 @@ class Embedded:
     sin: torch.Tensor
 
 
+@dataclass(frozen=True)
+class Routing:
+    """Where a step's tokens come from and go to, as in `Batch`."""
+
+    slots: torch.Tensor
+    page_table: torch.Tensor
+    context_lens: torch.Tensor
+    query_starts: torch.Tensor
+
+    @classmethod
+    def of(cls, batch: Batch) -> Routing:
+        return cls(batch.slots, batch.page_table, batch.context_lens, batch.query_starts)
+
+
 class KernelDecoder:
     """Computes what `model` does, from the same weights."""
 
@@ -50,53 +72,78 @@ class KernelDecoder:
         self.model = model
         self.programs = programs
         self.device = device
-        self._mask = device.upload(programs.prefill.attention.causal_mask())
-        # A model without the q/k norm still has to pass something for it.
-        self._unread_gain = device.allocate((model.shape.head_dim,), torch.bfloat16)
+        self.constants = {
+            program: {name: device.upload(value) for name, value in program.constants().items()}
+            for program in programs.layers
+        }
+        layers = model.shape.num_layers
+        self._layer_indices = device.upload(torch.arange(layers, dtype=torch.int32)[:, None])
+        # A model without some weights, such as scales or the q/k norm, still has to pass something for them.
+        parameters = programs.layers[0].parameters
+        absent = {
+            name: device.allocate((layers, parameters[name].shape({"layers": 1})[1]), parameters[name].torch_dtype)
+            for name, stack in vars(model.weights.stacked).items()
+            if stack is None
+        }
+        self._stacks = vars(model.weights.stacked) | absent
 
     def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
         return self.predict(self.run_layers(self.embed(batch), batch, cache), batch.sample_rows)
 
-    def embed(self, batch: Batch) -> Embedded:
-        program, model = self.programs.embedding, self.model
-        outputs = self._outputs(program, ("hidden", "cos", "sin"), tokens=len(batch.token_ids))
+    def new_embedded(self, tokens: int) -> Embedded:
+        return Embedded(**self._outputs(self.programs.embedding, ("hidden", "cos", "sin"), tokens=tokens))
+
+    def embed(self, batch: Batch, into: Embedded | None = None) -> Embedded:
+        model, embedded = self.model, into or self.new_embedded(len(batch.token_ids))
         tables = {"table": model.weights.embedding, "cos_table": model.cos, "sin_table": model.sin}
-        self.device.launch(program, {"token_ids": batch.token_ids, "positions": batch.positions, **tables, **outputs})
-        return Embedded(**outputs)
+        inputs = {"token_ids": batch.token_ids, "positions": batch.positions}
+        self.device.launch(self.programs.embedding, {**inputs, **tables, **vars(embedded)})
+        return embedded
+
+    def program_for(self, batch: Batch) -> LayersProgram:
+        return self.programs.layers_for([end - start for start, end in itertools.pairwise(batch.host_query_starts)])
 
     def run_layers(self, embedded: Embedded, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
-        """Run as many layers as `cache` has. From the second layer on, `embedded.hidden` is overwritten."""
-        program = self.programs.decode if batch.decode_only else self.programs.prefill
-        shared = self._outputs(program, ("queries", "attended", "next_hidden"), tokens=len(batch.token_ids))
-        hidden, next_hidden = embedded.hidden, shared.pop("next_hidden")
-        shared |= {
-            "cos": embedded.cos,
-            "sin": embedded.sin,
-            "slots": batch.slots[:, None],
-            "page_table": batch.page_table,
-            "context_lens": batch.context_lens,
-        }
-        if not batch.decode_only:
-            shared |= {"query_starts": batch.query_starts, "mask": self._mask}
-        for index, (keys, values) in enumerate(cache):
-            state = {"hidden": hidden, "next_hidden": next_hidden, "keys": keys, "values": values}
-            self.device.launch(program, {**shared, **self._layer_weights(index), **state})
-            hidden, next_hidden = next_hidden, hidden
-        return hidden
+        """Run as many layers as `cache` has, on `embedded.hidden` in place."""
+        self.launch_layers(self.program_for(batch), embedded, Routing.of(batch), cache)
+        return embedded.hidden
+
+    def layers_per_launch(self, cache: torch.Tensor) -> int:
+        layers, _, slots, _ = cache.shape
+        addressable = self.programs.layers[0].shape.max_stacked_layers(slots)
+        return min(layers, addressable, self.device.max_layers_per_launch or layers)
+
+    def launch_layers(self, program: LayersProgram, embedded: Embedded, routing: Routing, cache: torch.Tensor) -> None:
+        """`cache` comes from `allocate_cache`."""
+        layers, _, pool_slots, width = cache.shape
+        tokens = len(embedded.hidden)
+        most = self.layers_per_launch(cache)
+        slots = self.device.allocate_output((most, tokens), torch.int32)
+        torch.add(routing.slots, self._layer_indices[:most], alpha=pool_slots, out=slots)
+        scratch = self._outputs(program, program.scratch, tokens=tokens)
+        shared = {**vars(embedded), **vars(routing), **self.constants[program], **scratch}
+        for first in range(0, layers, most):
+            group = slice(first, min(first + most, layers))
+            keys, values = (half.view(-1, width) for half in cache[group].unbind(1))
+            state = {"keys": keys, "values": values, "slots": slots[: group.stop - first].view(-1, 1)}
+            self.device.launch(program, {**shared, **self._weights(group), **state})
 
     def predict(self, hidden: torch.Tensor, sample_rows: torch.Tensor) -> Prediction:
+        """`sample_rows` may be any rows of `hidden`, and any number that `KernelShape.check_step` allows requests."""
         program, weights = self.programs.head, self.model.weights
-        outputs = self._outputs(program, ("normed", "logits", "greedy_ids"), samples=len(sample_rows))
+        names = ("normed", "logits", "top_logits", "top_ids", "greedy_ids")
+        outputs = self._outputs(program, names, samples=len(sample_rows))
         if len(sample_rows):  # a step of unfinished prompts samples nothing
             inputs = {"hidden": hidden, "sample_rows": sample_rows, "final_norm": weights.final_norm[None]}
             self.device.launch(program, {**inputs, "weight": weights.head, **outputs})
-        return Prediction(outputs["logits"], outputs["greedy_ids"].view(-1))
+        candidates = Candidates(outputs["top_logits"], outputs["top_ids"])
+        return Prediction(outputs["logits"], outputs["greedy_ids"].view(-1), candidates)
 
-    def _layer_weights(self, index: int) -> Arguments:
-        layer = self.model.weights.layers[index]
-        gains = {name: getattr(layer, name) for name in ("input_norm", "q_norm", "k_norm", "post_norm")}
-        rows = {name: (self._unread_gain if gain is None else gain)[None] for name, gain in gains.items()}
-        return {**rows, "qkv": layer.qkv, "out": layer.out, "gate_up": layer.gate_up, "down": layer.down}
+    def _weights(self, group: slice) -> Arguments:
+        return {
+            name: stack[group].view(1, -1) if name.endswith("_scale") else stack[group].flatten(0, -2)
+            for name, stack in self._stacks.items()
+        }
 
     def _outputs(self, program: Program, names: tuple[str, ...], **counts: int) -> dict[str, torch.Tensor]:
         parameters = program.parameters

@@ -1,4 +1,4 @@
-"""Compare each program with the plain decoder, on the model's own first layer.
+"""Compare each program with the plain decoder, on the model's own first two layers.
 
 A card runs code that the interpreter never sees: generated C++, the vendor's compiler and a parallel scheduler.
 """
@@ -13,16 +13,15 @@ import torch
 from pypto_serving.core.page_pool import pages_for
 from pypto_serving.core.plan import Chunk
 from pypto_serving.model.batch import build_batch
-from pypto_serving.worker.npu.kernel_decoder import KernelDecoder
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, Routing, allocate_cache
 
 # Relative error. Rounding to bf16 gives about 0.01; a wrong mask, page or head gives several times this.
 TOLERANCE = 0.1
 
 # Each request's (cached, new) tokens: enough for several tiles of rows and blocks of keys, with ragged ends.
-_STEPS = {
-    "prefill": [(1000, 131), (0, 5), (17, 1)],
-    "decode": [(1100, 1), (0, 1), (128, 1)],
-}
+_CHUNKS = [(1000, 131), (0, 5), (17, 1)]
+_DECODES = [(1100, 1), (0, 1), (128, 1)]
+_LAYERS = 2  # in one launch, where a race between layers would show
 
 
 def find_mismatch(kernels: KernelDecoder, block_size: int) -> str | None:
@@ -42,26 +41,32 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
 
     # The layer's reference runs on the host in float32, so it shares neither the card's faults nor bf16's rounding.
     reference = replace(model, cos=fetch(model.cos), sin=fetch(model.sin))
-    layer = model.weights.layers[0]
-    layer = replace(layer, **{name: fetch(weight) for name, weight in vars(layer).items() if weight is not None})
+    layers = [
+        replace(layer, **{name: fetch(weight) for name, weight in vars(layer).items() if weight is not None})
+        for layer in model.weights.layers[:_LAYERS]
+    ]
 
-    for name, spans in _STEPS.items():
+    for program in kernels.programs.layers:
+        name, spans = program.name, _CHUNKS if program.chunk_attention else _DECODES
         chunks = _make_chunks(spans, len(model.cos), model.shape.vocab_size, block_size, generator)
         batch, host_batch = build_batch(chunks, block_size, device.upload), build_batch(chunks, block_size)
         slots = sum(len(chunk.pages) for chunk in chunks) * block_size
-        cache = device.upload(torch.randn(1, 2, slots, model.shape.kv_width, generator=generator).bfloat16())
-        wanted_cache = fetch(cache)[0]
+        cache = allocate_cache(device, len(layers), slots, model.shape.kv_width)
+        cache.copy_(device.upload(torch.randn(cache.shape, generator=generator).bfloat16()))
+        wanted_cache = fetch(cache)
 
         embedded = kernels.embed(batch)
         before = fetch(model.weights.embedding.index_select(0, batch.token_ids))
         yield "the embedding kernel's output", _error(fetch(embedded.hidden), before)
 
-        hidden = kernels.run_layers(embedded, batch, cache)
-        wanted = reference.layer(before, layer, host_batch, wanted_cache[0], wanted_cache[1]) - before
-        added = fetch(hidden) - before
+        kernels.launch_layers(program, embedded, Routing.of(batch), cache)
+        hidden, after = embedded.hidden, before
+        for layer, (keys, values) in zip(layers, wanted_cache, strict=True):
+            after = reference.layer(after, layer, host_batch, keys, values)
+        added, wanted = fetch(hidden) - before, after - before
         for start, end in itertools.pairwise(batch.host_query_starts):
             yield f"the {name} kernel's output", _error(added[start:end], wanted[start:end])
-        for got, expected in zip(fetch(cache)[0], wanted_cache, strict=True):
+        for got, expected in zip(fetch(cache).flatten(0, 1), wanted_cache.flatten(0, 1), strict=True):
             yield f"the {name} kernel's KV cache", _error(got[host_batch.slots], expected[host_batch.slots])
 
         prediction = kernels.predict(hidden, batch.sample_rows)
@@ -69,6 +74,11 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
         sampled = hidden.index_select(0, batch.sample_rows).bfloat16()
         yield "the head kernel's output", _error(logits, fetch(model.logits(sampled)))
         yield "the head kernel's greedy pick", float((fetch(prediction.greedy) != logits.argmax(-1)).any())
+        assert prediction.candidates
+        top, ids = fetch(prediction.candidates.logits), fetch(prediction.candidates.ids).long()
+        picked = logits.gather(-1, ids.clamp(0, logits.shape[1] - 1))
+        exact = torch.equal(top, logits.topk(top.shape[1]).values) and torch.equal(top, picked)
+        yield "the head kernel's list of candidates", float(not exact)
 
 
 def _make_chunks(

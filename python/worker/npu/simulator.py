@@ -16,7 +16,7 @@ from pypto_serving.core.executor import MemoryUsage, StepLimits
 from pypto_serving.worker.host_device import HostDevice, free_host_bytes
 from pypto_serving.worker.npu.device import require_pypto
 from pypto_serving.worker.npu.ledger import TensorLedger
-from pypto_serving.worker.npu.used_pages import run_on_used_pages
+from pypto_serving.worker.npu.used_pages import run_on_few_samples, run_on_used_pages
 
 if TYPE_CHECKING:
     from pypto_lib.program import Arguments, Program
@@ -31,6 +31,7 @@ class SimulatorDevice(HostDevice):
     name = "a2a3sim"
     default_limits = StepLimits(block_size=128, max_num_batched_tokens=256, max_num_seqs=8)
     simulated = True
+    max_layers_per_launch = 2  # the interpreter's memory grows with the square of this
 
     def __init__(self, total_bytes: int, check_passes: Sequence[str] = ()) -> None:
         super().__init__(total_bytes)
@@ -49,15 +50,20 @@ class SimulatorDevice(HostDevice):
 
     def launch(self, program: Program, arguments: Arguments) -> None:
         from pypto_lib.interpreter import interpret
-        from pypto_serving.kernels.layer import LayerProgram
+        from pypto_serving.kernels.layers import LayersProgram
 
         program.bind(arguments)  # what a card would be handed, before it is cut down
         run = functools.partial(interpret, program, check_passes=self._check_passes)
         with self._ledger.looking_away():
-            if isinstance(program, LayerProgram):
-                run_on_used_pages(run, arguments, program.attention.page_size)
+            if isinstance(program, LayersProgram):
+                run_on_used_pages(run, arguments, program.shape.page_size)
+            elif "sample_rows" in arguments:
+                run_on_few_samples(run, arguments)
             else:
                 run(arguments)
+
+    def capture(self, works: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
+        raise RuntimeError("the interpreter has no graphs")
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self._ledger.add(super().allocate(shape, dtype))

@@ -15,3 +15,26 @@ def npu(request, monkeypatch, tmp_path):
     fake.install(monkeypatch, tmp_path / "cann")
     with fake:
         yield fake
+
+
+@pytest.fixture
+def launches(npu, monkeypatch):
+    """Calls of a kernel, which on a card would compile and launch it, go to the interpreter."""
+    from pypto_lib.dsl import pypto
+    from pypto_lib.interpreter import interpret
+    from pypto_lib.program import Program
+
+    names = []
+
+    def run(program, tensors):
+        stalls = npu.stalls
+        interpret(program, dict(zip(program.parameters, tensors, strict=True)))
+        npu.stalls = stalls
+
+    def launch(kernel, *tensors):
+        assert {npu.place(tensor) for tensor in tensors} == {"npu:1"}
+        names.append(kernel.__name__)
+        npu.run_or_record(lambda: run(Program(kernel), tensors))
+
+    monkeypatch.setattr(pypto.frontend.parser.entry.JitCallableWrapper, "__call__", launch)
+    return names

@@ -127,33 +127,12 @@ def test_running_out_of_memory_is_a_memory_error(npu):
         device.measure(lambda: torch.empty(2 * MIB, device="npu:0"))
 
 
-@pytest.fixture
-def launches(npu, monkeypatch):
-    """Calls of a kernel, which on a card would compile and launch it, go to the interpreter."""
-    from pypto_lib.dsl import pypto
-    from pypto_lib.interpreter import interpret
-    from pypto_lib.program import Program
-
-    names = []
-
-    def launch(kernel, *tensors):
-        assert {npu.place(tensor) for tensor in tensors} == {"npu:1"}
-        names.append(kernel.__name__)
-        program = Program(kernel)
-        stalls = npu.stalls
-        interpret(program, dict(zip(program.parameters, tensors, strict=True)))
-        npu.stalls = stalls
-
-    monkeypatch.setattr(pypto.frontend.parser.entry.JitCallableWrapper, "__call__", launch)
-    return names
-
-
 @pytest.mark.sim
 def test_start_up_checks_every_program_and_closing_frees_the_card(npu, launches, tiny_qwen3):
     config = EngineConfig(model=tiny_qwen3, **OPTIONS)
     executor = create_executor(config, tiny_qwen3)
     registration = register_model(config, executor)
-    assert launches[:6] == ["embedding", "prefill", "head", "embedding", "decode", "head"]
+    assert launches[:6] == ["embedding", "layers", "head"] * 2
     assert registration.executor == "the PyPTO kernels on npu:1"
     assert registration.memory.activation_bytes > 0
     executor.close()

@@ -25,6 +25,10 @@ def test_the_start_up_check_passes(platform, tiny_qwen3, max_model_len):
     compiled(tiny_qwen3, platform, max_model_len=max_model_len).check_kernels()
 
 
+def test_the_start_up_check_passes_in_w8a8(platform, tiny_qwen3):
+    compiled(tiny_qwen3, platform, quantization="w8a8", max_num_seqs=2).check_kernels()
+
+
 def test_the_start_up_check_passes_without_the_qk_norm(platform, tiny_llama):
     compiled(tiny_llama, platform, block_size=16).check_kernels()
 
@@ -32,9 +36,10 @@ def test_the_start_up_check_passes_without_the_qk_norm(platform, tiny_llama):
 @pytest.mark.parametrize(
     ("program", "argument", "spoil", "named"),
     [
-        ("prefill", "mask", torch.zeros_like, "prefill kernel's output"),
-        ("decode", "sin", torch.neg, "decode kernel's"),
-        ("decode", "down", lambda weight: weight * torch.nan, "decode kernel's output"),
+        ("prefill", "causal_mask", torch.zeros_like, "prefill kernel's output"),
+        ("decode4", "sin", torch.neg, "decode4 kernel's"),
+        ("decode16", "down", lambda weight: weight * torch.nan, "decode16 kernel's output"),
+        ("head", "top_ids", torch.zeros_like, "head kernel's list of candidates"),
         ("head", "sample_rows", torch.zeros_like, "head kernel's output"),
     ],
 )
@@ -66,8 +71,8 @@ def test_the_simulator_reports_the_tensors_of_a_step_and_not_the_interpreters_me
     config = EngineConfig(model=tiny_qwen3, platform="a2a3sim", max_num_batched_tokens=256, max_num_seqs=2)
     executor = create_executor(config, tiny_qwen3)
     memory = register_model(config, executor).memory
-    # Two float32 residual streams, RoPE rows, bf16 queries and attention outputs; then the warm-up's one page.
-    tensors = 256 * (2 * 128 * 4 + 64 * 4 + 2 * 640 * 2) + 2 * 128 * 128 * 2
+    # Two float32 residual streams, RoPE rows, and the stages' bf16 results; then the warm-up's one page.
+    tensors = 256 * (2 * 128 * 4 + 64 * 4 + (128 + 2 * 640 + executor.shape.mlp_size) * 2) + 2 * 128 * 128 * 2
     assert tensors <= memory.activation_bytes < 1.1 * tensors
     executor.close()
     assert executor.read_memory().held == 0

@@ -26,8 +26,11 @@ def test_the_peak_counts_each_storage_once_and_forgets_what_was_freed():
 
 def test_the_interpreter_gets_only_the_used_pages_and_long_requests_one_at_a_time():
     keys = torch.arange(1000.0).repeat_interleave(4)[:, None]
-    arguments = {name: torch.zeros(3, 1) for name in ("hidden", "cos", "sin", "queries", "attended", "next_hidden")}
+    scratch = ("normed", "queries", "attended", "residual", "gated", "codes", "token_scales")
+    arguments = {name: torch.zeros(3, 1) for name in ("hidden", "cos", "sin", *scratch)}
     arguments |= dict(
+        input_norm=torch.zeros(1, 1),
+        query_starts=torch.arange(4, dtype=torch.int32),
         slots=torch.tensor([[900 * 4 + 1], [7 * 4], [30 * 4 + 2]], dtype=torch.int32),
         page_table=torch.tensor([[5, 900], [7, 0], [31, 30]], dtype=torch.int32),
         context_lens=torch.tensor([6, 1, 5000], dtype=torch.int32),
@@ -50,7 +53,7 @@ import logging
 from support.kernel_rig import Rig, make_device
 
 rig = Rig(make_device("a2a3sim"))
-rig.device.compile(rig.kernels.programs.decode)
+rig.device.compile(rig.kernels.programs.layers[0])
 rig.run_layer([(3, 1)]).assert_small()
 assert not logging.root.handlers and logging.root.level == logging.WARNING
 """

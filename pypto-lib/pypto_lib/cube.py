@@ -1,0 +1,71 @@
+"""Cut a product with a weight matrix into panels that fit the L2 cache, and tiles that keep every cube core busy."""
+
+from dataclasses import dataclass
+
+from pypto_lib.dsl import pypto
+
+CUBE_CORES = 24
+KIB = 1 << 10
+_L1_BYTES = 512 * KIB
+_MIN_COLUMNS = 128  # narrower tiles would only multiply the tasks of a small matrix
+_COLUMN_STEP = 32  # int8 elements in the 32 bytes that a tile's sides are aligned to
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+@dataclass(frozen=True)
+class CubeTile:
+    """A matmul's tile along each axis, as its sizes in the L0 and L1 buffers."""
+
+    m: tuple[int, int]
+    k: tuple[int, int, int]  # L1 has one for each operand
+    n: tuple[int, int]
+
+    def apply(self) -> None:
+        pypto.set_cube_tile_shapes(list(self.m), list(self.k), list(self.n))
+
+
+@dataclass(frozen=True)
+class WeightBuffers:
+    l0_bytes: int  # of weights in one cube instruction
+    l1_bytes: int  # of weights in one load; the tokens get the rest of L1
+
+
+@dataclass(frozen=True)
+class MatmulTiles:
+    """Limits from which the tile for a matrix of any size follows."""
+
+    rows: int  # tokens per product
+    buffers: WeightBuffers
+    columns: int = 256  # at most, per tile
+    row_tiles: int = 1  # in a typical step; the cores are balanced for this many
+    merged: int = 1  # the most tiles in one task, which then loads the tokens once for them all
+    panel_bytes: int = 64 << 20  # a third of the L2 cache
+
+    def panels(self, width: int, column_bytes: int) -> tuple[int, int]:
+        """How many panels cover `width` outputs, and their width."""
+        count = -(-width * column_bytes // self.panel_bytes)
+        size = min(width, round_up(-(-width // count), _COLUMN_STEP))
+        return -(-width // size), size
+
+    def rounds(self, width: int, products: int) -> int:
+        """How many tiles each core takes of `products` products, each `width` wide."""
+        return -(-products * self.row_tiles * -(-width // self.columns) // CUBE_CORES)
+
+    def cube(self, width: int, depth: int, itemsize: int, products: int = 1) -> CubeTile:
+        """The tile with which those products make whole rounds of the cores."""
+        tasks = self.rounds(width, products) * CUBE_CORES // (products * self.row_tiles)
+        n = min(self.columns, max(_MIN_COLUMNS, round_up(-(-width // tasks), _COLUMN_STEP)))
+        m = round_up(self.rows, 32 // itemsize)
+        k = 1 << (self.buffers.l0_bytes // (max(m, n) * itemsize)).bit_length() - 1
+        weights_k = _even_share(depth, self.buffers.l1_bytes // (n * itemsize), k)
+        room = (_L1_BYTES - weights_k * n * itemsize) // (m * itemsize)
+        return CubeTile((m, m), (k, _even_share(depth, room, weights_k), weights_k), (n, n))
+
+
+def _even_share(total: int, limit: int, step: int) -> int:
+    """The multiple of `step`, within `limit`, that cuts `total` into the fewest and most even parts."""
+    parts = -(-total // max(step, limit // step * step))
+    return round_up(-(-total // parts), step)

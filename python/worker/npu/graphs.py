@@ -1,0 +1,88 @@
+"""The layers of a small step as one replay of a captured graph.
+
+A graph fixes shapes and addresses, but the programs read their loop counts from `query_starts`. So one graph serves
+every step up to its capacity, and the rows left over cost nothing.
+
+In a graph, PyPTO's control flow does not wait for the work before it on the stream. Whatever it reads is therefore
+written before the replay, never by the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from pypto_serving.core.page_pool import pages_for
+from pypto_serving.core.plan import Chunk
+from pypto_serving.model.batch import Batch, build_batch
+from pypto_serving.worker.npu.kernel_decoder import Embedded, KernelDecoder, Routing
+
+if TYPE_CHECKING:
+    from pypto_serving.kernels.layers import LayersProgram
+
+
+class _Inputs:
+    """The tensors that one graph reads and writes."""
+
+    def __init__(self, kernels: KernelDecoder, capacity: int, pages: int) -> None:
+        self.capacity = capacity
+        self.embedded = kernels.new_embedded(capacity)
+        shapes = (capacity,), (capacity, pages), (capacity,), (capacity + 1,)
+        self.routing = Routing(*(kernels.device.allocate(shape, torch.int32) for shape in shapes))
+
+    def fill(self, batch: Batch) -> Embedded:
+        """Copy in the batch's routing, and give the rows for its tokens."""
+        tokens, (requests, pages), routing = len(batch.token_ids), batch.page_table.shape, self.routing
+        routing.slots[:tokens].copy_(batch.slots)
+        routing.page_table[:requests, :pages].copy_(batch.page_table)
+        routing.context_lens[:requests].copy_(batch.context_lens)
+        routing.query_starts.fill_(tokens)[: requests + 1].copy_(batch.query_starts)
+        return Embedded(*(rows[:tokens] for rows in vars(self.embedded).values()))
+
+
+class LayerGraphs:
+    """A graph for each bucket, over one cache. Raises RuntimeError if one cannot be captured, or replays wrongly."""
+
+    def __init__(self, kernels: KernelDecoder, cache: torch.Tensor, max_requests: int) -> None:
+        self._kernels, self.cache = kernels, cache
+        *buckets, largest = kernels.programs.layers
+        capacities = {program: program.bucket.matmul.rows for program in buckets}
+        if max_requests > max(capacities.values()):
+            capacities[largest] = max_requests
+        pages = pages_for(largest.shape.positions, largest.shape.page_size)
+        self._inputs = {program: _Inputs(kernels, capacity, pages) for program, capacity in capacities.items()}
+        launches: list[Callable[[], None]] = [
+            functools.partial(kernels.launch_layers, program, inputs.embedded, inputs.routing, cache)
+            for program, inputs in self._inputs.items()
+        ]
+        self._replays = dict(zip(self._inputs, kernels.device.capture(launches), strict=True))
+        for program in self._inputs:
+            self._check(program)
+
+    def takes(self, batch: Batch) -> bool:
+        inputs = self._inputs.get(self._kernels.program_for(batch))
+        return inputs is not None and len(batch.token_ids) <= inputs.capacity
+
+    def run_layers(self, batch: Batch) -> torch.Tensor:
+        """Embed the batch and run every layer. The next step overwrites the result."""
+        return self._replay(self._kernels.program_for(batch), batch)
+
+    def _replay(self, program: LayersProgram, batch: Batch) -> torch.Tensor:
+        embedded = self._kernels.embed(batch, into=self._inputs[program].fill(batch))
+        self._replays[program]()
+        return embedded.hidden
+
+    def _check(self, program: LayersProgram) -> None:
+        """This writes to the first page, which nobody owns yet."""
+        kernels, device = self._kernels, self._kernels.device
+        batch = build_batch([Chunk(0, [0, 1], array("i", [0]), True)], program.shape.page_size, device.upload)
+        replayed = device.download(self._replay(program, batch)).wait()
+        embedded = kernels.embed(batch)
+        kernels.launch_layers(program, embedded, Routing.of(batch), self.cache)
+        launched = device.download(embedded.hidden).wait()
+        if not (replayed - launched).norm() <= 1e-3 * launched.norm():  # NaN too
+            raise RuntimeError(f"the replay of {program.name} differs from its launches")

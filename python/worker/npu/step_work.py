@@ -1,0 +1,47 @@
+"""The least that a step must move and compute, and how long that takes at a 910B's published peaks. Needs no PyPTO."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pypto_serving.model.shape import ModelShape
+
+BYTES_PER_SECOND = 1.6e12
+FLOPS_PER_SECOND = 364e12
+
+Span = tuple[int, int]  # a request's cached tokens, and its new ones
+
+_BF16, _FP32 = 2, 4
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one run of a kernel. Weights and cached tokens count once; what a kernel's stages hand on does not count."""
+
+    bytes_moved: int
+    flops: int
+    repeats: int = 1  # in a step
+
+    @property
+    def floor_seconds(self) -> float:
+        return max(self.bytes_moved / BYTES_PER_SECOND, self.flops / FLOPS_PER_SECOND)
+
+
+def step_work(shape: ModelShape, spans: Sequence[Span]) -> dict[str, Work]:
+    """For `embedding`, `layer` and `head`, in a step in which every request samples."""
+    if not spans or any(cached < 0 or new < 1 for cached, new in spans):
+        raise ValueError("a step needs at least one request, each with at least one new token")
+    tokens, samples, hidden = sum(new for _, new in spans), len(spans), shape.hidden_size
+    context = sum(cached + new for cached, new in spans)
+    visible_pairs = sum(new * cached + new * (new + 1) // 2 for cached, new in spans)
+    layer_bytes = shape.layer_bytes(_BF16) + 2 * (context + tokens) * shape.kv_width * _BF16
+    layer_flops = 2 * tokens * shape.layer_matrix_parameters + 4 * visible_pairs * shape.q_width
+    table = shape.vocab_size * hidden
+    return {
+        "embedding": Work(tokens * (hidden * (_BF16 + _FP32) + 2 * shape.head_dim * _FP32), 0),
+        "layer": Work(layer_bytes + 2 * tokens * hidden * _FP32, layer_flops, shape.num_layers),
+        "head": Work(table * _BF16 + samples * (hidden + shape.vocab_size) * _FP32, 2 * samples * table),
+    }
+
+
+def floor_seconds(shape: ModelShape, spans: Sequence[Span]) -> float:
+    return sum(work.repeats * work.floor_seconds for work in step_work(shape, spans).values())
