@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -11,12 +12,17 @@ from typing import IO, Any
 from pypto_serving.core.errors import ConfigError, EngineError, InvalidRequestError
 
 
+def api_root(url: str) -> str:
+    """Where the routes start, given a server's address or the URL of one of them."""
+    url = url if "://" in url else f"http://{url}"
+    if not url.startswith(("http://", "https://")):
+        raise ConfigError(f"--url must start with http:// or https://, not {url!r}.")
+    return re.sub(r"/v1(/chat/completions|/completions)?$", "", url.rstrip("/")) + "/v1"
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
-        url = url if "://" in url else f"http://{url}"
-        if not url.startswith(("http://", "https://")):
-            raise ConfigError(f"--url must start with http:// or https://, not {url!r}.")
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._url = api_root(url)
         self._api_key = api_key
 
     def first_model(self) -> str:

@@ -15,6 +15,8 @@ def add_flags(parser: argparse.ArgumentParser, table: type, title: str, only: Co
         settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if option.kind is not bool:
             settings = {"type": option.kind, "choices": option.choices or None, "metavar": _metavar(option)}
+        if option.bare:
+            settings |= {"nargs": "?", "const": option.bare}
         # Defaults stay in the table: a flag that is not given is not passed on.
         group.add_argument(
             option.flag,
@@ -32,7 +34,8 @@ def given_options(arguments: argparse.Namespace, table: type) -> dict[str, Any]:
 def markdown_table(table: type) -> str:
     rows = ["| Flag | Meaning |", "|---|---|"]
     for option in options_of(table):
-        usage = f"--[no-]{option.flag[2:]}" if option.kind is bool else f"{option.flag} {_metavar(option)}"
+        value = f"[{_metavar(option)}]" if option.bare else _metavar(option)
+        usage = f"--[no-]{option.flag[2:]}" if option.kind is bool else f"{option.flag} {value}"
         rows.append(f"| `{usage}` | {_describe(option)} |")
     return "\n".join(rows)
 

@@ -1,5 +1,6 @@
 """Prints docs/options.md."""
 
+from pypto_serving.cli.bench.options import BenchOptions
 from pypto_serving.cli.flags import markdown_table
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.server.config import ServerConfig
@@ -17,6 +18,12 @@ The flags of `pypto-serve`. `make docs` writes this page from the tables in the 
 ## Server
 
 {markdown_table(ServerConfig)}
+
+## Bench
+
+The flags of [`pypto-serve bench`](measuring.md).
+
+{markdown_table(BenchOptions)}
 """
 
 if __name__ == "__main__":

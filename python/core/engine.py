@@ -63,6 +63,10 @@ class Engine:
         self._outputs: list[TokenOutput] = []
 
     @property
+    def executor(self) -> Executor:
+        return self._executor
+
+    @property
     def has_work(self) -> bool:
         return bool(self._requests or self._in_flight or self._outputs or self.tiers.mover.busy)
 

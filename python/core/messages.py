@@ -8,6 +8,7 @@ from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.stats import EngineStats
+from pypto_serving.core.timeline import Recording
 
 
 class Start(msgspec.Struct, tag=True):
@@ -43,8 +44,16 @@ class ResetAnswer(msgspec.Struct, tag=True, array_like=True):
     succeeded: bool
 
 
-Command = NewRequest | Abort | ResetPrefixCache
-Report = Ready | Failed | StepOutputs | ResetAnswer
+class StartProfile(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class StopProfile(msgspec.Struct, tag=True, array_like=True):
+    """Answered with a `Recording`."""
+
+
+Command = NewRequest | Abort | ResetPrefixCache | StartProfile | StopProfile
+Report = Ready | Failed | StepOutputs | ResetAnswer | Recording
 
 LENGTH = struct.Struct("<I")
 

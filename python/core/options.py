@@ -12,9 +12,9 @@ from pypto_serving.core.errors import ConfigError
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-def option(default: Any, help: str, *, metavar: str | None = None, **bounds: float) -> Any:
-    """Declare an option. `bounds` may hold `above`, `at_least` and `at_most`."""
-    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, **bounds})
+def option(default: Any, help: str, *, metavar: str | None = None, bare: str | None = None, **bounds: float) -> Any:
+    """Declare an option. `bare` is the value of its flag alone. `bounds` may hold `above`, `at_least` and `at_most`."""
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "bare": bare, **bounds})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Option:
     help: str
     choices: tuple[str, ...] = ()
     metavar: str | None = None
+    bare: str | None = None
     above: float | None = None
     at_least: float | None = None
     at_most: float | None = None

@@ -16,6 +16,7 @@ from pypto_serving.server.guards import RequireApiKey
 from pypto_serving.server.metrics import CONTENT_TYPE, Metrics
 from pypto_serving.server.openai_routes import BODIES, openai_routes
 from pypto_serving.server.parsing import parse_body, read_bytes
+from pypto_serving.server.profiling import profile_routes
 
 
 class _App(FastAPI):
@@ -33,6 +34,7 @@ def create_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
     app = _App(title="pypto-serving", docs_url=None, redoc_url=None, default_response_class=JsonResponse)
     install_error_handlers(app)
     app.include_router(openai_routes(llm, config, model_name))
+    app.include_router(profile_routes(llm, config.profile))
     if config.api_key:
         app.add_middleware(RequireApiKey, key=config.api_key)
     if config.allowed_origins:  # added last, and so outermost: a browser's preflight carries no key

@@ -30,6 +30,12 @@ class ServerConfig:
         120.0, "/health fails when requests have waited this long for any step to end.", metavar="SECONDS", above=0
     )
     metrics_prefix: str = option("pypto", "Starts each metric's name; `vllm` fits its dashboards.", metavar="NAME")
+    profile: str | None = option(
+        None,
+        "Allow /start_profile and /stop_profile, which write traces in this folder (`profiles`, if none is named).",
+        metavar="FOLDER",
+        bare="profiles",
+    )
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least severe lines to log.")
 
     def __post_init__(self) -> None:

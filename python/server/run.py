@@ -12,6 +12,7 @@ from pypto_serving.core.errors import StartupError
 from pypto_serving.server.app import create_app
 from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.config import API_KEY_VARIABLE, ServerConfig
+from pypto_serving.server.profiling import make_profile_folder
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,8 @@ _SECONDS_TO_DRAIN = 10
 
 async def serve(llm: AsyncLLM, config: ServerConfig) -> None:
     """Serve until SIGINT or SIGTERM. Raises EngineError if the worker dies, so that a supervisor restarts us."""
+    if config.profile:
+        make_profile_folder(config.profile)
     with _bind(config) as listener:  # before the model loads, so that a busy port is reported at once
         async with llm:
             name = config.served_model_name or llm.config.model

@@ -24,12 +24,15 @@ from pypto_serving.core.messages import (
     ResetAnswer,
     ResetPrefixCache,
     Start,
+    StartProfile,
     StepOutputs,
+    StopProfile,
     frame,
 )
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.stats import EngineStats
+from pypto_serving.core.timeline import Recording
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,7 @@ class WorkerClient:
         self.ended = asyncio.Event()
         self.stats = EngineStats()
         self.on_step: Callable[[int], None] = lambda num_tokens: None
-        self._reset_answers: deque[asyncio.Future[bool]] = deque()
+        self._answers: deque[asyncio.Future[Report]] = deque()
         self._progressed_at = time.monotonic()
         self._process = process
         self._reader = reader
@@ -96,29 +99,7 @@ class WorkerClient:
         if self._listeners.pop(request_id, None) is not None:
             self._writer.write(frame(Abort(request_id)))
 
-    async def reset_prefix_cache(self, force: bool) -> bool:
-        self.check_alive()
-        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._reset_answers.append(answer)
-        self._writer.write(frame(ResetPrefixCache(force)))
-        return await answer
-
-    async def close(self) -> None:
-        if self._dispatcher is not None:
-            self._dispatcher.cancel()
-        self._fail("The engine has been shut down.")
-        self._writer.transport.abort()
-        await self._reap()
-
-    async def _dispatch(self) -> None:
-        while not isinstance(report := await self._receive(), Failed):
-            if isinstance(report, StepOutputs):
-                self._deliver(report)
-            elif isinstance(report, ResetAnswer) and not (answer := self._reset_answers.popleft()).done():
-                answer.set_result(report.succeeded)
-        self._fail(report.reason)
-
-    def _deliver(self, report: StepOutputs) -> None:
+    def deliver(self, report: StepOutputs) -> None:
         if num_tokens := report.stats.computed_tokens - self.stats.computed_tokens:
             self._progressed_at = time.monotonic()
             self.on_step(num_tokens)
@@ -127,6 +108,43 @@ class WorkerClient:
             find = self._listeners.pop if output.finish_reason else self._listeners.get
             if listener := find(output.request_id, None):
                 listener(output)
+
+    async def reset_prefix_cache(self, force: bool) -> bool:
+        answer = await self._ask(ResetPrefixCache(force))
+        assert isinstance(answer, ResetAnswer)
+        return answer.succeeded
+
+    def start_profile(self) -> None:
+        self.check_alive()
+        self._writer.write(frame(StartProfile()))
+
+    async def stop_profile(self) -> Recording:
+        answer = await self._ask(StopProfile())
+        assert isinstance(answer, Recording)
+        return answer
+
+    async def close(self) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.cancel()
+        self._fail("The engine has been shut down.")
+        self._writer.transport.abort()
+        await self._reap()
+
+    async def _ask(self, question: ResetPrefixCache | StopProfile) -> Report:
+        """The worker answers in the order it was asked."""
+        self.check_alive()
+        answer: asyncio.Future[Report] = asyncio.get_running_loop().create_future()
+        self._answers.append(answer)
+        self._writer.write(frame(question))
+        return await answer
+
+    async def _dispatch(self) -> None:
+        while not isinstance(report := await self._receive(), Failed):
+            if isinstance(report, StepOutputs):
+                self.deliver(report)
+            elif not (answer := self._answers.popleft()).done():
+                answer.set_result(report)
+        self._fail(report.reason)
 
     async def _receive(self) -> Report:
         try:
@@ -150,7 +168,7 @@ class WorkerClient:
         listeners, self._listeners = self._listeners, {}
         for request_id, listener in listeners.items():
             listener(TokenOutput(request_id, [], "error", reason))
-        for answer in self._reset_answers:
+        for answer in self._answers:
             if not answer.done():
                 answer.set_exception(EngineError(reason))
         self.ended.set()

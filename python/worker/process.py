@@ -29,9 +29,13 @@ from pypto_serving.core.messages import (
     ResetAnswer,
     ResetPrefixCache,
     Start,
+    StartProfile,
     StepOutputs,
+    StopProfile,
     frame,
 )
+from pypto_serving.core.timeline import Timeline
+from pypto_serving.worker.profiling import watch_engine
 
 log = logging.getLogger("pypto_serving.worker")
 
@@ -73,7 +77,7 @@ def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -
 
 
 def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: socket.socket) -> None:
-    last_report = b""
+    last_report, timeline = b"", Timeline()
     while True:
         while not engine.has_work or not commands.empty():
             command = commands.get()
@@ -81,6 +85,10 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: s
                 engine.abort(command.request_id)
             elif isinstance(command, ResetPrefixCache):
                 connection.sendall(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
+            elif isinstance(command, StartProfile):
+                timeline = watch_engine(engine)
+            elif isinstance(command, StopProfile):
+                connection.sendall(frame(timeline.stop()))
             else:
                 engine.add(command)
         outputs = engine.step()

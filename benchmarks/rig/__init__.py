@@ -1,0 +1,1 @@
+"""What the benchmarks that go over HTTP share."""

@@ -1,0 +1,46 @@
+"""The least time that a machine could take over a model's work, with 16-bit weights and KV and fp32 arithmetic."""
+
+from dataclasses import dataclass
+
+from pypto_serving.model.shape import ModelShape
+from rig.machine import Machine
+
+
+@dataclass(frozen=True)
+class Floors:
+    shape: ModelShape
+    machine: Machine
+
+    def prefill_seconds(self, prompt: int) -> float:
+        return self._seconds(self._weight_bytes, self._flops(prompt, prompt / 2, samples=1))
+
+    def decode_seconds(self, context: float) -> float:
+        return self._seconds(self._weight_bytes + self._kv_bytes(context), self._flops(1, context, samples=1))
+
+    def wave_seconds(self, streams: int, prompt: int, output: int) -> float:
+        """Reading may hide behind arithmetic, since prefill and decode can share a step."""
+        context, decodes = prompt + output / 2, streams * (output - 1)
+        flops = streams * self._flops(prompt, prompt / 2, samples=1) + self._flops(decodes, context, samples=decodes)
+        return self._seconds(output * self._weight_bytes + decodes * self._kv_bytes(context), flops)
+
+    @property
+    def _head(self) -> int:
+        return self.shape.vocab_size * self.shape.hidden_size
+
+    @property
+    def _layers(self) -> int:
+        return self.shape.num_parameters - self._head * (1 if self.shape.tied_head else 2)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 2 * (self._layers + self._head)
+
+    def _kv_bytes(self, tokens: float) -> float:
+        return 2 * 2 * self.shape.num_layers * self.shape.kv_width * tokens
+
+    def _flops(self, tokens: int, mean_context: float, samples: int) -> float:
+        attention = 2 * self.shape.num_layers * self.shape.q_width * mean_context
+        return 2 * (tokens * (self._layers + attention) + samples * self._head)
+
+    def _seconds(self, num_bytes: float, flops: float) -> float:
+        return max(num_bytes / self.machine.bytes_per_second, flops / self.machine.flops)

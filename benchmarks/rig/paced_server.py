@@ -1,0 +1,96 @@
+"""`pypto-serve` with a scripted card: every step takes a fixed time, during which the host is free.
+
+Only the forward pass is scripted. Batches are built, and tokens fed back and sampled, by the real executor's code.
+"""
+
+import json
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.engine import Engine
+from pypto_serving.model.batch import Batch
+from pypto_serving.worker import process, startup
+from pypto_serving.worker.executor import DeviceExecutor, Prediction
+from pypto_serving.worker.host_device import HostDevice
+from pypto_serving.worker.model_source import ModelSource
+
+STEP_SECONDS = 0.02
+STEPS_FILE = "steps.json"  # in the model's folder: when each step began, and how many requests it only decoded
+
+
+@dataclass(frozen=True)
+class _LateDownload:
+    tensor: torch.Tensor
+    ready_at: float
+
+    def done(self) -> bool:
+        return time.perf_counter() >= self.ready_at
+
+    def wait(self) -> torch.Tensor:
+        time.sleep(max(self.ready_at - time.perf_counter(), 0))
+        return self.tensor
+
+
+class _PacedDevice(HostDevice):
+    """Work runs in the order it was queued, so a download ends when all before it has."""
+
+    free_at = 0.0
+
+    def download(self, tensor: torch.Tensor) -> _LateDownload:
+        return _LateDownload(tensor, self.free_at)
+
+
+class _PacedExecutor(DeviceExecutor[_PacedDevice]):
+    arithmetic = description = "a scripted card"
+
+    def compile(self) -> None:
+        self.steps: list[tuple[float, int]] = []
+
+    def warm_up(self, *plans: object) -> None:
+        """There is no memory to measure."""
+
+    def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
+        count, vocab_size = len(batch.sample_rows), self.shape.vocab_size
+        tokens = 1000 + batch.positions[batch.sample_rows] % 1000  # ordinary text
+        start = max(time.perf_counter(), self.device.free_at)
+        self.device.free_at = start + STEP_SECONDS
+        self.steps.append((start, count if batch.decode_only else 0))
+        return Prediction(torch.zeros(1, 1).expand(count, vocab_size), tokens)
+
+
+def _run_worker() -> None:
+    executors: dict[Path, _PacedExecutor] = {}
+
+    def start_engine(config: EngineConfig, folder: Path) -> Engine:
+        torch.set_num_threads(1)  # a card's tensor work starts no team of threads on the host
+        source = ModelSource.open(config, folder)
+        executors[folder] = _PacedExecutor(config, source, _PacedDevice(1 << 32), torch.bfloat16)
+        return startup.start_engine(config, folder, executors[folder])
+
+    try:
+        process.main(start_engine)
+    finally:
+        for folder, executor in executors.items():
+            (folder / STEPS_FILE).write_text(json.dumps(executor.steps))
+
+
+def _run_server() -> None:
+    from pypto_serving.cli.main import main
+    from pypto_serving.server.async_llm import AsyncLLM
+
+    class PacedLLM(AsyncLLM):
+        worker_command = (sys.executable, __file__, "worker")
+
+    main(engine=PacedLLM)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "worker":
+        _run_worker()
+    else:
+        _run_server()
