@@ -27,10 +27,15 @@ def choose_platform(config: EngineConfig) -> str:
 def create_executor(config: EngineConfig, folder: Path) -> Executor:
     platform = choose_platform(config)
     source = ModelSource.open(config, folder)
-    default_dtype = "float32" if platform == "cpu" else "bfloat16"
+    # On most processors torch is several times slower in 16 bits.
+    default_dtype = "float32" if (platform, config.kernels) == ("cpu", "torch") else "bfloat16"
     dtype: torch.dtype = getattr(torch, default_dtype if config.dtype == "auto" else config.dtype)
     weight_bytes = source.shape.weight_bytes(dtype.itemsize)
     host_bytes = int(config.device_memory * GIB if config.device_memory else 4 * GIB + 1.25 * weight_bytes)
+    if platform == "cpu" and config.kernels == "auto" and dtype == torch.bfloat16:
+        from pypto_serving.worker.cpu_executor import CpuExecutor  # imports numba
+
+        return CpuExecutor(config, source, HostDevice(host_bytes), dtype)
     if platform == "cpu":
         return TorchExecutor(config, source, HostDevice(host_bytes), dtype)
     if config.kernels != "torch" and dtype != torch.bfloat16:

@@ -1,0 +1,1 @@
+"""The decoder compiled for the host by numba. Nothing here imports PyPTO."""

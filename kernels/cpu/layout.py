@@ -1,0 +1,80 @@
+"""How the CPU kernels see a model and a step: sizes, and addresses of memory that the caller keeps alive."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pypto_serving.kernels.cpu.jit import LANES, PANEL, compiled, entry_point
+from pypto_serving.kernels.cpu.primitives import halves
+
+# A layer's row in the table of addresses. Gains are float32, and a missing q or k norm is 0; matrices are packed.
+INPUT_NORM, QKV, Q_NORM, K_NORM, OUT, POST_NORM, GATE, UP, DOWN = range(9)
+
+CACHE_SLACK_BYTES = 2 * PANEL  # a tile may read this far past the last page; the extra lanes are never used
+
+
+class Model(NamedTuple):
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    block_size: int
+    embedding: int
+    final_norm: int
+    head: int
+    cos: int
+    sin: int
+
+
+class Buffers(NamedTuple):
+    """Float32, a row for each token, each row `padded` wide."""
+
+    hidden: int
+    normed: int
+    qkv: int
+    attended: int
+    gated: int
+    logits: int  # a row for each sample
+
+
+class Cache(NamedTuple):
+    """In a page, each KV head has its keys as [pairs of dimensions, tokens] and its values as [tokens, pairs].
+
+    A key's pair is two neighbours; a value's is dimensions i and i + head_dim / 2.
+    """
+
+    address: int
+    num_layers: int
+    half_layer_bytes: int  # all of one layer's keys
+
+
+def padded(width: int) -> int:
+    return -(-width // PANEL) * PANEL
+
+
+compiled_padded = compiled(padded)
+
+
+@compiled
+def packed_index(row: int, column: int, depth: int) -> int:
+    """Where element [row, column] of a matrix is once packed: panels of PANEL rows, each a column at a time."""
+    vector, lane = divmod(row % PANEL, LANES)
+    return (row // PANEL * depth + column) * PANEL + (vector // 2 * LANES + lane) * 2 + vector % 2
+
+
+@entry_point
+def pack_in_place(address: int, num_rows: int, depth: int) -> None:
+    """For a bfloat16 matrix whose rows fill whole panels."""
+    original: Any = np.empty(PANEL * depth, np.uint16)
+    places: Any = np.empty(PANEL, np.uint64)
+    for row in range(PANEL):
+        places[packed_index(row, 0, depth)] = row * depth
+    for start in range(0, num_rows, PANEL):
+        panel = halves(address + 2 * start * depth)
+        for index in range(PANEL * depth):
+            original[index] = panel[index]
+        for column in range(depth):
+            for place in range(PANEL):
+                panel[column * PANEL + place] = original[places[place] + np.uint64(column)]

@@ -1,0 +1,121 @@
+"""The executor that runs the compiled CPU kernels."""
+
+import logging
+import math
+import queue
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from pypto_serving.core.plan import StepPlan
+from pypto_serving.kernels.cpu.forward import new_counters, run_forward
+from pypto_serving.kernels.cpu.layout import CACHE_SLACK_BYTES, Buffers, Cache, Model, pack_in_place, padded
+from pypto_serving.kernels.cpu.jit import LANES
+from pypto_serving.model.batch import Batch
+from pypto_serving.model.weights import LayerWeights
+from pypto_serving.worker.executor import DeviceExecutor, Prediction
+from pypto_serving.worker.host_device import HostDevice
+
+log = logging.getLogger(__name__)
+
+
+class CpuExecutor(DeviceExecutor[HostDevice]):
+    """Weights and KV are bfloat16; everything else is float32."""
+
+    arithmetic = f"cpu-{LANES}"
+
+    @property
+    def description(self) -> str:
+        return "the compiled kernels on cpu"
+
+    def compile(self) -> None:
+        log.info("Compiling the CPU kernels, unless they are cached from an earlier start")
+        shape, weights = self.shape, self.model.weights
+        self._kept: list[torch.Tensor] = [self.model.cos, self.model.sin]  # the kernels hold only addresses
+        self._layers = np.array([self._layer_addresses(layer) for layer in weights.layers], np.int64)
+        embedding = self._packed(weights.embedding)
+        self._model = Model(
+            hidden=shape.hidden_size,
+            mlp=shape.mlp_size,
+            heads=shape.num_heads,
+            kv_heads=shape.num_kv_heads,
+            head_dim=shape.head_dim,
+            vocab=shape.vocab_size,
+            block_size=self.limits.block_size,
+            embedding=embedding,
+            final_norm=self._gain(weights.final_norm),
+            head=embedding if shape.tied_head else self._packed(weights.head),
+            cos=self.model.cos.data_ptr(),
+            sin=self.model.sin.data_ptr(),
+        )
+        del self.model  # its matrices have been rearranged where they lay
+        widths = (shape.hidden_size, shape.hidden_size, shape.q_width + 2 * shape.kv_width, shape.q_width, shape.mlp_size)
+        rows = self.limits.max_num_batched_tokens
+        self._buffers = [self._keep(self.device.allocate((rows, padded(width)), torch.float32)) for width in widths]
+        self._inboxes = [queue.SimpleQueue[Any]() for _ in range(torch.get_num_threads() - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_help, args=(inbox,), name="cpu-kernels", daemon=True).start()
+
+    def new_cache(self, num_pages: int, num_layers: int) -> torch.Tensor:
+        shape = (num_layers, 2, num_pages * self.limits.block_size, self.shape.kv_width)
+        return self.device.allocate((math.prod(shape) + CACHE_SLACK_BYTES,), self.dtype)[: math.prod(shape)].view(shape)
+
+    def warm_up(self, widest: StepPlan, deepest: StepPlan) -> None:
+        # Every layer uses the same buffers, so one shows the peak; a second lets nothing grow unseen.
+        self.rehearse(widest, min(self.shape.num_layers, 2))
+        self.rehearse(deepest, num_layers=1)
+
+    def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
+        logits = np.empty((len(batch.sample_rows), padded(self.shape.vocab_size)), np.float32)
+        indices = (batch.token_ids, batch.positions, batch.slots, batch.page_table, batch.query_starts, batch.sample_rows)
+        arguments = (
+            self._model,
+            self.shape.norm_eps,
+            self._layers,
+            Buffers._make([*self._buffers, logits.ctypes.data]),
+            Cache(cache.data_ptr(), len(cache), cache.stride(1) * cache.itemsize),
+            *(tensor.numpy() for tensor in indices),
+            new_counters(len(cache)),
+        )
+        try:
+            for inbox in self._inboxes:
+                inbox.put(arguments)
+        finally:  # even on Ctrl-C, or a helper would still be writing when the buffers are next used
+            run_forward(*arguments)
+        logits = logits[:, : self.shape.vocab_size]
+        return Prediction(torch.from_numpy(logits), torch.from_numpy(logits.argmax(-1).astype(np.int32)))
+
+    def close(self) -> None:
+        for inbox in vars(self).pop("_inboxes", ()):
+            inbox.put(None)
+        vars(self).pop("_kept", None)
+        super().close()
+
+    def _layer_addresses(self, layer: LayerWeights) -> list[int]:
+        gate, up = layer.gate_up.chunk(2)
+        return [
+            *(self._gain(layer.input_norm), self._packed(layer.qkv), self._gain(layer.q_norm), self._gain(layer.k_norm)),
+            *(self._packed(layer.out), self._gain(layer.post_norm), self._packed(gate), self._packed(up)),
+            self._packed(layer.down),
+        ]
+
+    def _packed(self, matrix: torch.Tensor) -> int:
+        rows, depth = matrix.shape
+        if padded(rows) > rows:
+            matrix = torch.cat([matrix, matrix.new_zeros(padded(rows) - rows, depth)])
+        pack_in_place(matrix.data_ptr(), len(matrix), depth)
+        return self._keep(matrix)
+
+    def _gain(self, gain: torch.Tensor | None) -> int:
+        return 0 if gain is None else self._keep(gain.float())
+
+    def _keep(self, tensor: torch.Tensor) -> int:
+        self._kept.append(tensor)
+        return tensor.data_ptr()
+
+
+def _help(inbox: "queue.SimpleQueue[Any]") -> None:
+    while arguments := inbox.get():
+        run_forward(*arguments)
