@@ -9,13 +9,10 @@ import json
 import statistics
 import sys
 import time
-from types import SimpleNamespace
 
-from pypto_serving import EngineConfig, SamplingParams
-from pypto_serving.core.executor import StepLimits
+from pypto_serving import SamplingParams
 from pypto_serving.core.model_folder import locate_model
 from pypto_serving.core.request import FirstTokenFacts, NewRequest, TokenOutput
-from pypto_serving.core.stats import EngineStats
 from pypto_serving.core.thinking import Phase
 from pypto_serving.server.answer import encode_event
 from pypto_serving.server.bodies import ChatBody
@@ -66,8 +63,8 @@ async def microseconds_a_token(tokenizer, metrics, kind, length):
 
 async def main(model):
     tokenizer = Tokenizer(locate_model(model, with_weights=False))
-    registration = SimpleNamespace(limits=StepLimits(16, 1, 1), num_kv_pages=1, num_host_pages=0)
-    metrics = Metrics("pypto", "model", EngineConfig(model=model), registration, SimpleNamespace(stats=EngineStats()))
+    metrics = Metrics("pypto", "model")
+    metrics.add_replica(0)
     for kind in OPENINGS:
         rounds = [
             [await microseconds_a_token(tokenizer, metrics, kind, n) for n in (200, 20_000)] for _ in range(ROUNDS)

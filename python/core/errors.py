@@ -20,3 +20,7 @@ class InvalidRequestError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine failed, or has stopped, with a request unfinished."""
+
+
+class GenerationError(EngineError):
+    """One request failed for a cause of its own, and would fail again."""

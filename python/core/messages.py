@@ -1,20 +1,26 @@
 """What the front process and a worker say to each other: MessagePack, each message after its length."""
 
 import struct
+from dataclasses import dataclass
 
 import msgspec
 
 from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.logs import LogSettings
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.stats import EngineStats
 from pypto_serving.core.timeline import Recording
 
+HEARTBEAT_SECONDS = 0.25
 
-class Start(msgspec.Struct, tag=True):
+
+@dataclass(frozen=True)
+class Start:
     config: EngineConfig
     folder: bytes  # a path need not be valid UTF-8
-    log_level: int
+    log: LogSettings
+    replica_index: int | None  # None for the only one
 
 
 class Abort(msgspec.Struct, tag=True, array_like=True):
@@ -36,6 +42,12 @@ class StepOutputs(msgspec.Struct, tag=True, array_like=True):
     stats: EngineStats
 
 
+class Heartbeat(msgspec.Struct, tag=True, array_like=True):
+    """Comes from a side thread, so it shows that the process runs and not that its engine does."""
+
+    awaits_peer: bool = False  # since the last one, the engine has run and found itself waiting for another worker
+
+
 class ResetPrefixCache(msgspec.Struct, tag=True, array_like=True):
     force: bool
 
@@ -53,11 +65,11 @@ class StopProfile(msgspec.Struct, tag=True, array_like=True):
 
 
 Command = NewRequest | Abort | ResetPrefixCache | StartProfile | StopProfile
-Report = Ready | Failed | StepOutputs | ResetAnswer | Recording
+Report = Ready | Failed | StepOutputs | Heartbeat | ResetAnswer | Recording
 
 LENGTH = struct.Struct("<I")
 
 
-def frame(message: msgspec.Struct) -> bytes:
+def frame(message: Start | Command | Report) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body

@@ -1,12 +1,13 @@
 """What an engine counts."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 
 class EngineStats(msgspec.Struct, array_like=True):
-    """Three gauges, then totals since start-up."""
+    """Gauges, then totals since start-up."""
 
     num_running: int = 0
     num_waiting: int = 0
@@ -22,7 +23,19 @@ class EngineStats(msgspec.Struct, array_like=True):
     restore_timeouts: int = 0
     computed_tokens: int = 0
 
+    def after(self, earlier: "EngineStats") -> "EngineStats":
+        """These gauges, with totals that go on from those of an earlier engine."""
+        names = self.__struct_fields__
+        totals = {
+            name: _add(getattr(self, name), getattr(earlier, name)) for name in names[names.index("preemptions") :]
+        }
+        return msgspec.structs.replace(self, **totals)
+
     def count_lookup(self, num_tokens: int, hit_tokens: Mapping[str, int]) -> None:
         self.queried_tokens += num_tokens
         for tier, count in hit_tokens.items():
             self.hit_tokens[tier] += count
+
+
+def _add(total: Any, more: Any) -> Any:
+    return {key: total[key] + more[key] for key in total} if isinstance(total, dict) else total + more

@@ -1,7 +1,6 @@
 """The HTTP response to a generation. It runs the work, and stops it when the client leaves or stops reading."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator
 
@@ -9,13 +8,13 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pypto_serving.core.errors import EngineError
 from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.errors import JsonResponse
 from pypto_serving.server.guards import QueueLimit
 from pypto_serving.server.replies import Reply
+from pypto_serving.server.request_log import RequestRecord
 from pypto_serving.text.results import Delta
-
-log = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -54,7 +53,9 @@ class Answer(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
+        record = RequestRecord.of(scope)
         with self._queue.holding(len(self._reply.choices)):
+            record.choices = self._reply.choices
             work = self._stream(send) if self._reply.body.stream else self._send_whole(scope, receive, send)
             working, watching = tasks = asyncio.create_task(work), asyncio.create_task(wait_for_hang_up())
             try:
@@ -63,10 +64,12 @@ class Answer(Response):
                 if working.done():
                     working.result()
                 elif not watching.done():
-                    log.warning("Dropped a client that had read nothing for %g s", self._timeout_seconds)
+                    record.error = f"Dropped, as the client had read nothing for {self._timeout_seconds:g} s."
             finally:
                 working.cancel()
                 watching.cancel()
+                if isinstance(self._reply.failure, EngineError):
+                    record.error = str(self._reply.failure)
 
     def _is_stalled(self) -> bool:
         return self._sending_since is not None and time.monotonic() - self._sending_since > self._timeout_seconds

@@ -1,19 +1,21 @@
-"""A model in a worker process, for asyncio programs."""
+"""A model in worker processes, for asyncio programs."""
 
 import asyncio
 import sys
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import fields
 from os import PathLike
 from typing import Any, ClassVar
 
 from pypto_serving.core.config import EngineConfig
-from pypto_serving.core.errors import EngineError
+from pypto_serving.core.errors import EngineError, InvalidRequestError
 from pypto_serving.core.model_folder import locate_model
 from pypto_serving.core.request import TokenOutput
 from pypto_serving.core.sampling import SamplingParams
 from pypto_serving.server.metrics import Metrics, RequestTimer
-from pypto_serving.server.worker_client import WorkerClient
+from pypto_serving.server.replica_config import ReplicaConfig
+from pypto_serving.server.replica_set import ReplicaSet
 from pypto_serving.text.choice import Choice
 from pypto_serving.text.conversation import ChatOptions
 from pypto_serving.text.frontend import Frontend, Prompts, TextFiles
@@ -43,31 +45,37 @@ class _Mailbox:
 
 
 class AsyncLLM:
-    """Use it as `async with AsyncLLM(model, **options) as llm`. The options are those of `EngineConfig`."""
+    """Use it as `async with AsyncLLM(model, **options) as llm`. It takes the engine and replica options."""
 
     worker_command: ClassVar[Sequence[str]] = (sys.executable, "-m", "pypto_serving.worker.process")
 
     def __init__(self, model: "str | PathLike[str] | EngineConfig", **options: Any) -> None:
+        names = [field.name for field in fields(ReplicaConfig) if field.name in options]
+        self.replica_config = ReplicaConfig(**{name: options.pop(name) for name in names})
         self.config = EngineConfig.of(model, **options)
         self.metrics: Metrics | None = None  # set by whoever serves them
-        self._started: tuple[Frontend, WorkerClient] | None = None
+        self._started: tuple[Frontend, ReplicaSet] | None = None
 
     async def start(self) -> None:
         """Load the model; raises StartupError, with nothing left running, if that fails."""
         if self._started:
             return
         folder = locate_model(self.config.model, with_weights=self.config.load_format != "dummy")
-        worker = await WorkerClient.spawn(self.worker_command, self.config, folder)
+        replicas = ReplicaSet(self.worker_command, self.config, self.replica_config, folder)
+        loading = asyncio.create_task(replicas.start())
         try:
             files = await asyncio.to_thread(TextFiles, folder, self.config.chat_template)
-            self._started = Frontend(files, await worker.wait_ready()), worker
+            await loading
+            self._started = Frontend(files, replicas.registration), replicas
         except BaseException:
-            await worker.close()
+            loading.cancel()
+            await asyncio.gather(loading, return_exceptions=True)
+            await replicas.close()
             raise
 
     async def close(self) -> None:
         if self._started:
-            await self.worker.close()
+            await self.replicas.close()
 
     async def __aenter__(self) -> "AsyncLLM":
         await self.start()
@@ -81,7 +89,7 @@ class AsyncLLM:
         return self._require_started()[0]
 
     @property
-    def worker(self) -> WorkerClient:
+    def replicas(self) -> ReplicaSet:
         return self._require_started()[1]
 
     async def generate(self, prompts: Prompts, params: SamplingParams | None = None) -> list[Completion]:
@@ -103,7 +111,7 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self, force: bool = False) -> bool:
         """Forget every cached prefix. False if requests are live, unless forced: they are then recomputed."""
-        return await self.worker.reset_prefix_cache(force)
+        return await self.replicas.reset_prefix_cache(force)
 
     async def complete(self, choices: Sequence[Choice]) -> list[Completion]:
         async with aclosing(self.run(choices)) as deltas:
@@ -113,18 +121,20 @@ class AsyncLLM:
 
     async def run(self, choices: Sequence[Choice]) -> AsyncGenerator[Delta, None]:
         """Closing or cancelling the generator aborts whatever is unfinished."""
-        worker = self.worker
+        dispatcher = self.replicas.dispatcher
         unfinished = {choice.request.request_id: choice for choice in choices}
         outputs = _Mailbox()
         timers = {request_id: RequestTimer(self.metrics, choice) for request_id, choice in unfinished.items()}
 
-        def on_output(output: TokenOutput) -> None:
-            timers[output.request_id].on_output(output)  # here, so that a slow reader does not distort the times
+        def on_output(output: TokenOutput, replica_index: int) -> None:
+            # Here, so that a slow reader does not distort the times.
+            timers[output.request_id].on_output(output, replica_index)
             outputs.put(output)
 
+        ending = "abort"
         try:
             for choice in choices:
-                worker.submit(choice.request, on_output)
+                dispatcher.submit(choice.request, on_output)
             while unfinished:
                 output = await outputs.get()
                 if output.request_id not in unfinished:
@@ -132,20 +142,23 @@ class AsyncLLM:
                 delta = unfinished[output.request_id].feed(output)
                 if delta.finish_reason:
                     del unfinished[output.request_id]
-                    worker.abort(output.request_id)
+                    dispatcher.abort(output.request_id)
                     timers[output.request_id].on_finish(delta.finish_reason)
                 yield delta
+        except (EngineError, InvalidRequestError):
+            ending = "error"
+            raise
         finally:
             for request_id in unfinished:
-                worker.abort(request_id)
-                timers[request_id].on_finish("error" if worker.failure else "abort")
+                dispatcher.abort(request_id)
+                timers[request_id].on_finish(ending)
 
     async def _prepare_and_run(self, prepare: Callable[[], list[Choice]]) -> AsyncGenerator[Delta, None]:
         async with aclosing(self.run(await asyncio.to_thread(prepare))) as deltas:
             async for delta in deltas:
                 yield delta
 
-    def _require_started(self) -> tuple[Frontend, WorkerClient]:
+    def _require_started(self) -> tuple[Frontend, ReplicaSet]:
         if self._started is None:
             raise EngineError("The engine is not started: use `async with`, or await `start()`.")
         return self._started

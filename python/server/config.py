@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pypto_serving.core.errors import ConfigError
-from pypto_serving.core.options import check_options, option
+from pypto_serving.core.options import option
+from pypto_serving.server.replica_config import ReplicaConfig
 
 API_KEY_VARIABLE = "PYPTO_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig:
+class ServerConfig(ReplicaConfig):
     served_model_name: str | None = option(None, "The model's name in the API. Default: --model.", metavar="NAME")
     host: str = option("127.0.0.1", "The address to listen on.", metavar="ADDRESS")
     port: int = option(8000, "The port to listen on; 0 takes a free one.", at_least=0, at_most=65535)
@@ -22,12 +23,14 @@ class ServerConfig:
     allowed_origins: str | None = option(
         None, "Web origins that browsers may call from, comma-separated, or `*`. Default: none.", metavar="ORIGINS"
     )
-    max_queued_requests: int = option(4096, "Requests past --max-num-seqs that may wait; more get a 429.", at_least=0)
+    max_queued_requests: int = option(
+        4096, "Requests that may wait, past those that can run; more get a 429.", at_least=0
+    )
     client_timeout: float = option(
         60.0, "Drop a client that takes this long to send its body, or to read on.", metavar="SECONDS", above=0
     )
-    stall_timeout: float = option(
-        120.0, "/health fails when requests have waited this long for any step to end.", metavar="SECONDS", above=0
+    drain_timeout: float = option(
+        30.0, "After SIGTERM, how long replies in progress may take to finish.", metavar="SECONDS", at_least=0
     )
     metrics_prefix: str = option("pypto", "Starts each metric's name; `vllm` fits its dashboards.", metavar="NAME")
     profile: str | None = option(
@@ -37,9 +40,10 @@ class ServerConfig:
         bare="profiles",
     )
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least severe lines to log.")
+    log_format: Literal["text", "json"] = option("text", "`json` writes each line as one object.")
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         # Stripped, as a key read from a file often ends in a newline that no header could carry.
         given = self.api_key or os.environ.get(API_KEY_VARIABLE)
         if given and not given.strip():

@@ -8,7 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from pypto_serving.core.errors import EngineError, InvalidRequestError
+from pypto_serving.core.errors import EngineError, GenerationError, InvalidRequestError
+from pypto_serving.server.request_log import RequestRecord
 
 
 class JsonResponse(Response):
@@ -35,7 +36,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, ClientDisconnect):
         status, message = 400, "The client left before it had sent its request."
     elif isinstance(error, EngineError):
-        status, message = 503, str(error)
+        status, message = 500 if isinstance(error, GenerationError) else 503, str(error)
     else:
         status, message = 500, "The server failed; its log has the details."
     kind = "invalid_request_error" if status < 500 else "server_error"
@@ -44,11 +45,15 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
-    return JsonResponse(body, status, headers=getattr(error, "headers", None))
+    # OpenAI's clients retry a 500 unless told not to, and this request may be one that kills workers.
+    headers = {"x-should-retry": "false"} if isinstance(error, GenerationError) else getattr(error, "headers", None)
+    return JsonResponse(body, status, headers=headers)
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> Response:
+    async def respond(request: Request, error: Exception) -> Response:
+        if isinstance(error, EngineError):  # a refusal's message may quote the request, so it is not logged
+            RequestRecord.of(request.scope).error = str(error)
         return error_response(error)
 
     for kind in (InvalidRequestError, HTTPException, ClientDisconnect, EngineError, Exception):

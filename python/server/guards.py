@@ -48,3 +48,27 @@ class QueueLimit:
             yield
         finally:
             self._count -= count
+
+
+class Drain:
+    """Once it has begun, new work is refused while the replies in progress finish."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.num_open = 0
+
+    def guard(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["path"] != "/health" and scope.get("method") != "POST":
+                await app(scope, receive, send)
+            elif self.has_begun:
+                refusal = HTTPException(503, "The server is shutting down.", {"Connection": "close"})
+                await error_response(refusal)(scope, receive, send)
+            else:
+                self.num_open += 1
+                try:
+                    await app(scope, receive, send)
+                finally:
+                    self.num_open -= 1
+
+        return guarded

@@ -1,19 +1,23 @@
 """Prometheus metrics, with vLLM's names and meanings."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
+from msgspec import structs
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pypto_serving.core.config import EngineConfig
-from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import TokenOutput
-from pypto_serving.server.worker_client import WorkerClient
+from pypto_serving.server.replica import Replica
+from pypto_serving.server.replica_set import ReplicaSet
 from pypto_serving.text.choice import Choice
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Labels = dict[str, str]
+_Reading = tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Labels, float]  # with its name and help
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -35,75 +39,103 @@ _COUNTERS = {
 }
 
 
-class Metrics(Collector):
-    def __init__(
-        self, prefix: str, model_name: str, config: EngineConfig, registration: Registration, worker: WorkerClient
-    ) -> None:
-        self._prefix = prefix.removesuffix(":") + ":"
-        self._labels = {"model_name": model_name, "engine": "0"}
-        self._worker = worker
-        self._cache_config = {
-            "block_size": str(registration.limits.block_size),
-            "num_gpu_blocks": str(registration.num_kv_pages),
-            "num_cpu_blocks": str(registration.num_host_pages),
-            "enable_prefix_caching": str(config.enable_prefix_caching),
+class RequestMetrics:
+    """What is counted of the requests on one replica."""
+
+    def __init__(self, series: Callable[..., Any]) -> None:
+        """`series(kind, name, help)` gives this replica's series of a metric."""
+
+        def seconds(name: str, help: str) -> Histogram:
+            return cast(Histogram, series(Histogram, name, help, buckets=_SECONDS))
+
+        def tokens(name: str, help: str) -> Histogram:
+            return cast(Histogram, series(Histogram, name, help, buckets=_TOKENS))
+
+        self.prompt_tokens: Counter = series(Counter, "prompt_tokens", "Prompt tokens of requests that got a token.")
+        self.generation_tokens: Counter = series(Counter, "generation_tokens", "Tokens generated.")
+        self.ended: dict[str, Counter] = {
+            why: series(Counter, "request_success", "Requests that ended.", {"finished_reason": why})
+            for why in ("stop", "length", "abort", "error")
         }
+        self.first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
+        self.between_tokens = seconds("inter_token_latency_seconds", "From one token to the next.")
+        self.whole = seconds("e2e_request_latency_seconds", "From arrival to the end.")
+        self.per_token = seconds("request_time_per_output_token_seconds", "A request's mean token gap.")
+        self.queue = seconds("request_queue_time_seconds", "From arrival to the first step.")
+        self.prefill = seconds("request_prefill_time_seconds", "From the first step to the first token.")
+        self.decode = seconds("request_decode_time_seconds", "From the first token to the last.")
+        self.inference = seconds("request_inference_time_seconds", "From the first step to the last token.")
+        self.prompt_length = tokens("request_prompt_tokens", "A request's prompt tokens.")
+        self.output_length = tokens("request_generation_tokens", "A request's new tokens.")
+        self.step_tokens = tokens("iteration_tokens_total", "Tokens in a step.")
+
+
+class Metrics(Collector):
+    """The label `engine` is a replica's index."""
+
+    def __init__(self, prefix: str, model_name: str) -> None:
+        self.of_replica: dict[int, RequestMetrics] = {}
+        self._prefix = prefix.removesuffix(":") + ":"
+        self._model_name = model_name
+        self._replicas: ReplicaSet | None = None
+        self._families: dict[str, Counter | Histogram] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of requests that got a first token.")
-        self.generation_tokens = self._counter("generation_tokens", "Tokens generated.")
-        ended = Counter(
-            self._prefix + "request_success",
-            "Requests that ended.",
-            [*self._labels, "finished_reason"],
-            registry=self._registry,
-        )
-        self.ended = {why: ended.labels(*self._labels.values(), why) for why in ("stop", "length", "abort", "error")}
-        self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = self._histogram("inter_token_latency_seconds", "From one token to the next.")
-        self.whole = self._histogram("e2e_request_latency_seconds", "From arrival to the end.")
-        self.per_token = self._histogram("request_time_per_output_token_seconds", "A request's mean token gap.")
-        self.queue = self._histogram("request_queue_time_seconds", "From arrival to the first step.")
-        self.prefill = self._histogram("request_prefill_time_seconds", "From the first step to the first token.")
-        self.decode = self._histogram("request_decode_time_seconds", "From the first token to the last.")
-        self.inference = self._histogram("request_inference_time_seconds", "From the first step to the last token.")
-        self.prompt_length = self._histogram("request_prompt_tokens", "A request's prompt tokens.", _TOKENS)
-        self.output_length = self._histogram("request_generation_tokens", "A request's new tokens.", _TOKENS)
-        worker.on_step = self._histogram("iteration_tokens_total", "Tokens in a step.", _TOKENS).observe
+    def add_replica(self, index: int) -> RequestMetrics:
+        def series(
+            kind: type[Counter | Histogram], name: str, help: str, more: Labels | None = None, **settings: Any
+        ) -> Counter | Histogram:
+            labels = self._labels(index) | (more or {})
+            if name not in self._families:
+                self._families[name] = kind(self._prefix + name, help, labels, registry=self._registry, **settings)
+            return self._families[name].labels(**labels)
+
+        self.of_replica[index] = RequestMetrics(series)
+        return self.of_replica[index]
+
+    def watch(self, replicas: ReplicaSet) -> None:
+        self._replicas = replicas
+        for replica in replicas.members:
+            replica.on_step = self.add_replica(replica.index).step_tokens.observe
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._worker.stats
-        for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for replica in self._replicas.members if self._replicas else ():
+            for kind, name, help, more, value in self._read(replica):
+                labels = self._labels(replica.index) | more
+                if name not in families:
+                    families[name] = kind(self._prefix + name, help, labels=list(labels))
+                families[name].add_metric(list(labels.values()), value)
+        return iter(families.values())
+
+    def _labels(self, index: int) -> Labels:
+        return {"model_name": self._model_name, "engine": str(index)}
+
+    def _read(self, replica: Replica) -> Iterator[_Reading]:
+        assert self._replicas is not None
+        gauge, counter, registration = GaugeMetricFamily, CounterMetricFamily, replica.registration
+        num_waiting = replica.stats.num_waiting + self._replicas.dispatcher.count_held(replica)
+        stats = structs.replace(replica.stats, num_waiting=num_waiting)
+        for kind, table in ((gauge, _GAUGES), (counter, _COUNTERS)):
             for name, (field, help) in table.items():
-                yield self._family(family, name, help, [({}, getattr(stats, field))])
-        hits: list[tuple[dict[str, str], float]] = [({}, sum(stats.hit_tokens.values()))]
-        yield self._family(CounterMetricFamily, "prefix_cache_hits", "Prompt tokens found, in any tier.", hits)
-        by_tier = [({"tier": tier}, count) for tier, count in stats.hit_tokens.items()]
-        yield self._family(CounterMetricFamily, "prefix_cache_tier_hits", "Prompt tokens found, by tier.", by_tier)
-        yield self._family(GaugeMetricFamily, "cache_config_info", "The cache's settings.", [(self._cache_config, 1)])
-
-    def _family(
-        self,
-        kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
-        name: str,
-        help: str,
-        samples: Sequence[tuple[dict[str, str], float]],
-    ) -> Metric:
-        family = kind(self._prefix + name, help, labels=[*self._labels, *samples[0][0]])
-        for labels, value in samples:
-            family.add_metric([*self._labels.values(), *labels.values()], value)
-        return family
-
-    def _counter(self, name: str, help: str) -> Counter:
-        return Counter(self._prefix + name, help, self._labels, registry=self._registry).labels(**self._labels)
-
-    def _histogram(self, name: str, help: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-        family = Histogram(self._prefix + name, help, self._labels, buckets=buckets, registry=self._registry)
-        return family.labels(**self._labels)
+                yield kind, name, help, {}, getattr(stats, field)
+        yield counter, "prefix_cache_hits", "Prompt tokens found, in any tier.", {}, sum(stats.hit_tokens.values())
+        for tier, count in stats.hit_tokens.items():
+            yield counter, "prefix_cache_tier_hits", "Prompt tokens found, by tier.", {"tier": tier}, count
+        cache_config = {
+            "block_size": str(registration.limits.block_size),
+            "num_gpu_blocks": str(registration.num_kv_pages),
+            "num_cpu_blocks": str(registration.num_host_pages),
+            "enable_prefix_caching": str(self._replicas.caches_prefixes),
+        }
+        yield gauge, "cache_config_info", "The cache's settings.", cache_config, 1
+        yield gauge, "replica_ready", "1 if the replica can work.", {"role": replica.role}, replica.state == "ready"
+        yield counter, "worker_losses", "Workers that died or were killed for a stall.", {}, replica.num_losses
+        yield counter, "requests_interrupted", "Requests that those workers had.", {}, replica.num_interrupted
 
 
 class RequestTimer:
@@ -114,10 +146,11 @@ class RequestTimer:
         self._choice = choice
         self._arrived = self._scheduled = self._first = self._last = time.monotonic()
 
-    def on_output(self, output: TokenOutput) -> None:
-        if not (metrics := self._metrics) or not output.token_ids:
+    def on_output(self, output: TokenOutput, replica_index: int = 0) -> None:
+        self._choice.replica_index = replica_index
+        if not self._metrics or not output.token_ids:
             return
-        now = time.monotonic()
+        metrics, now = self._metrics.of_replica[replica_index], time.monotonic()
         if output.first:
             self._first, self._scheduled = now, min(self._arrived + output.first.queue_seconds, now)
             metrics.prompt_tokens.inc(len(self._choice.request.prompt_token_ids))
@@ -128,8 +161,9 @@ class RequestTimer:
         self._last = now
 
     def on_finish(self, reason: str) -> None:
-        if not (metrics := self._metrics):
+        if not self._metrics:
             return
+        metrics = self._metrics.of_replica[self._choice.replica_index]
         reason = "stop" if reason == "tool_calls" else reason
         metrics.ended[reason].inc()
         if reason in ("abort", "error"):

@@ -35,7 +35,7 @@ def _takes(kind: type) -> dict[str, Any]:
 def openai_routes(llm: AsyncLLM, config: ServerConfig, model_name: str) -> APIRouter:
     router, frontend = APIRouter(), llm.frontend
     registration, tokenizer = frontend.registration, frontend.files.tokenizer
-    queue = QueueLimit(registration.limits.max_num_seqs + config.max_queued_requests)
+    queue = QueueLimit(llm.replicas.num_slots + config.max_queued_requests)
     model_card = {
         "id": model_name,
         "object": "model",
@@ -61,7 +61,7 @@ def openai_routes(llm: AsyncLLM, config: ServerConfig, model_name: str) -> APIRo
     async def answer(request: Request, kind: type[BodyT], prepare: Callable[[BodyT], Reply]) -> Response:
         queue.check()
         reply = await handle(request, kind, prepare)
-        llm.worker.check_alive()
+        llm.replicas.dispatcher.check_available()
         return Answer(llm, reply, queue, config.client_timeout)
 
     @router.post("/v1/chat/completions", **_takes(ChatBody))

@@ -48,7 +48,7 @@ def profile_routes(llm: AsyncLLM, folder: str | None) -> APIRouter:
         require_folder()
         if timeline is not None:
             raise HTTPException(409, "A profile is being taken already. POST /stop_profile ends it.")
-        llm.worker.start_profile()
+        llm.replicas.start_profile()
         timeline = _watch_front_end(llm)
         return {"success": True}
 
@@ -59,7 +59,7 @@ def profile_routes(llm: AsyncLLM, folder: str | None) -> APIRouter:
         if timeline is None:
             raise HTTPException(409, "No profile is being taken. POST /start_profile starts one.")
         front_end, timeline = timeline.stop(), None
-        recordings = {"front end": front_end, "worker": await llm.worker.stop_profile()}
+        recordings = {"front end": front_end, **await llm.replicas.stop_profile()}
         try:
             await asyncio.to_thread(write_trace, path, recordings)
         except OSError as error:
@@ -102,7 +102,7 @@ def _watch_front_end(llm: AsyncLLM) -> Timeline:
     for method in ("prepare", "prepare_chat"):
         timeline.replace(llm.frontend, method, timed_preparation(getattr(llm.frontend, method)))
     timeline.replace(llm, "run", timed_run)
-    timeline.watch(llm.worker, "event loop", "submit", "deliver")
+    timeline.watch(llm.replicas.dispatcher, "event loop", "submit", "deliver")
     return timeline
 
 

@@ -25,6 +25,7 @@ class Reply(ABC):
     def __init__(self, model: str, body: GenerationBody, choices: Sequence[Choice]) -> None:
         self.body = body
         self.choices = choices
+        self.failure: Exception | None = None  # what ended its stream early
         self._header = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": model}
 
     def whole(self, completions: Sequence[Completion]) -> Json:
@@ -42,6 +43,7 @@ class Reply(ABC):
                     for part, fields in self._delta_fields(delta):
                         yield {**chunk, "choices": [self._choice(delta.index, part, fields)]}
         except (EngineError, InvalidRequestError) as error:  # the status line has gone, so it travels as an event
+            self.failure = error
             yield describe(error)[1]
             return
         if options.include_usage:

@@ -1,62 +1,99 @@
 """Running the HTTP server from start-up to shutdown."""
 
-import asyncio
 import ipaddress
 import logging
+import math
+import resource
 import signal
 import socket
+import time
+from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 
 from pypto_serving.core.errors import StartupError
+from pypto_serving.core.logs import log_to_stderr
 from pypto_serving.server.app import create_app
 from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.config import API_KEY_VARIABLE, ServerConfig
+from pypto_serving.server.guards import Drain
 from pypto_serving.server.profiling import make_profile_folder
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_DRAIN = 10
+_SECONDS_FOR_LAST_WORDS = 3  # for the errors of unfinished replies to reach their clients
+_BACKLOG = 2048
+
+
+class _DrainingServer(uvicorn.Server):
+    """SIGTERM drains. Ctrl-C, or a second signal, stops at once."""
+
+    def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
+        self._llm = llm
+        self._drain = Drain()
+        self._drain_timeout = config.drain_timeout
+        self._deadline = math.inf
+        super().__init__(
+            uvicorn.Config(
+                create_app(llm, config, self._drain),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_graceful_shutdown=_SECONDS_FOR_LAST_WORDS,
+            )
+        )
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        patient = sig == signal.SIGTERM and self._deadline == math.inf
+        self._deadline = time.monotonic() + (self._drain_timeout if patient else 0)
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this ten times a second, until it returns True."""
+        drain = self._drain
+        if self._deadline < math.inf and not drain.has_begun:
+            drain.has_begun = True
+            log.info("Stopping, with %d requests in progress", drain.num_open)
+        if drain.has_begun and (not drain.num_open or time.monotonic() >= self._deadline):
+            await self._llm.close()
+            return True
+        return await super().on_tick(counter)
 
 
 async def serve(llm: AsyncLLM, config: ServerConfig) -> None:
-    """Serve until SIGINT or SIGTERM. Raises EngineError if the worker dies, so that a supervisor restarts us."""
+    """Serve until SIGINT or SIGTERM."""
+    log_to_stderr(getattr(logging, config.log_level.upper()), as_json=config.log_format == "json")
     if config.profile:
         make_profile_folder(config.profile)
+    llm.replica_config = config
+    _allow_many_connections()
     with _bind(config) as listener:  # before the model loads, so that a busy port is reported at once
         async with llm:
-            name = config.served_model_name or llm.config.model
-            server = uvicorn.Server(
-                uvicorn.Config(
-                    create_app(llm, config),
-                    log_config=None,
-                    lifespan="off",
-                    timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
-                )
-            )
-
-            def stop(*_: object) -> None:
-                server.should_exit = True
-
-            # uvicorn raises the signal again when it has drained; the worker has still to be stopped then.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, stop)
-            worker_ended = asyncio.create_task(llm.worker.ended.wait())
-            worker_ended.add_done_callback(stop)
+            server = _DrainingServer(llm, config)
+            for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn's own are in place only while it serves
+                signal.signal(number, server.handle_exit)
             try:
-                listener.listen()
+                listener.listen(_BACKLOG)
             except OSError as error:  # another server bound the port too, and was ready first
                 raise _cannot_listen(config, error) from error
             host, port = listener.getsockname()[:2]
             warn_if_open(host, config.api_key)
+            name = config.served_model_name or llm.config.model
             log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
             await server.serve([listener])
-            llm.worker.check_alive()
 
 
 def warn_if_open(address: str, api_key: str | None) -> None:
     if not api_key and not ipaddress.ip_address(address).is_loopback:
         log.warning("Anyone who can reach %s may use this server; set --api-key or %s", address, API_KEY_VARIABLE)
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is lower than the queue's."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _bind(config: ServerConfig) -> socket.socket:

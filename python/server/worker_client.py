@@ -1,174 +1,166 @@
-"""The front process's end of one worker."""
+"""The front process's end of one worker process, from its start to its death."""
 
 import asyncio
-import logging
 import os
+import signal
 import socket
 import subprocess
-import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
-from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import EngineError, StartupError
 from pypto_serving.core.messages import (
+    HEARTBEAT_SECONDS,
     LENGTH,
-    Abort,
+    Command,
     Failed,
+    Heartbeat,
     Ready,
     Report,
-    ResetAnswer,
-    ResetPrefixCache,
     Start,
-    StartProfile,
     StepOutputs,
-    StopProfile,
     frame,
 )
 from pypto_serving.core.registration import Registration
-from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.stats import EngineStats
-from pypto_serving.core.timeline import Recording
-
-log = logging.getLogger(__name__)
 
 _SECONDS_TO_EXIT = 5
+_SILENT_SECONDS = 3  # with no heartbeat, after which a worker counts as stalled
+_SILENT_SECONDS_WHILE_LOADING = 600  # a native library's import or compiler may hold the interpreter for long
+
+# The kernel kills a worker when the thread that started it ends, so that must be one that lasts.
+_spawner = ThreadPoolExecutor(1, "spawn-workers")
 
 
 class WorkerClient:
-    def __init__(self, process: "subprocess.Popen[bytes]", reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
-        self.pid = process.pid
-        self.failure: str | None = None
-        self.ended = asyncio.Event()
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], stall_timeout: float) -> None:
+        self._socket, theirs = socket.socketpair()
+        try:
+            with theirs:
+                self._process = _spawner.submit(
+                    subprocess.Popen,
+                    [*command, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    env={**environment, "PYTHONSAFEPATH": "1"},  # import nothing from the current folder
+                    start_new_session=True,  # Ctrl-C is for the front process, which then stops the worker
+                ).result()
+        except OSError as error:
+            self._socket.close()
+            raise StartupError(f"Cannot start a worker process: {error.strerror}.") from error
+        self.pid = self._process.pid
         self.stats = EngineStats()
-        self.on_step: Callable[[int], None] = lambda num_tokens: None
-        self._answers: deque[asyncio.Future[Report]] = deque()
-        self._progressed_at = time.monotonic()
-        self._process = process
-        self._reader = reader
-        self._writer = writer
+        self._stall_timeout = stall_timeout
+        self._writer: asyncio.StreamWriter | None = None
         self._decoder = msgspec.msgpack.Decoder(Report)
-        self._listeners: dict[int, Callable[[TokenOutput], None]] = {}
-        self._dispatcher: asyncio.Task[None] | None = None
-
-    @classmethod
-    async def spawn(cls, command: Sequence[str], config: EngineConfig, folder: Path) -> "WorkerClient":
-        start = frame(Start(config, os.fsencode(folder), log.getEffectiveLevel()))
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [*command, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONSAFEPATH": "1"},  # import nothing from the current folder
-                start_new_session=True,  # Ctrl-C is for the front process, which then stops the worker
-            )
-        ours.sendall(start)
-        return cls(process, *await asyncio.open_connection(sock=ours))
-
-    async def wait_ready(self) -> Registration:
-        report = await self._receive()
-        if isinstance(report, Failed):
-            raise StartupError(report.reason)
-        assert isinstance(report, Ready)
-        self._dispatcher = asyncio.create_task(self._dispatch())
-        return report.registration
-
-    def check_alive(self) -> None:
-        if self.failure:
-            raise EngineError(self.failure)
+        self._answers: deque[asyncio.Future[Report]] = deque()
+        self._is_busy: Callable[[], bool] | None = None  # set once it serves
+        # Counted in the watchdog's turns, not read off a clock: a pause of this process is not the worker's fault.
+        self._seconds_silent = self._seconds_stuck = 0.0
+        self._verdict: str | None = None
+        self._watchdog = asyncio.create_task(self._watch())
 
     @property
-    def seconds_stalled(self) -> float:
-        """How long requests have been live with no token computed."""
-        return time.monotonic() - self._progressed_at if self._listeners else 0.0
+    def is_stalled(self) -> bool:
+        return self._seconds_silent > _SILENT_SECONDS or self._seconds_stuck > self._stall_timeout / 4
 
-    def submit(self, request: NewRequest, listener: Callable[[TokenOutput], None]) -> None:
-        """`listener` gets each output, the last with a finish reason, unless the request is aborted first."""
-        self.check_alive()
-        if not self._listeners:
-            self._progressed_at = time.monotonic()
-        self._writer.write(frame(request))
-        self._listeners[request.request_id] = listener
+    async def load(self, start: Start) -> Registration:
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._writer.write(frame(start))
+        while not isinstance(report := await self._receive(), Ready):
+            if isinstance(report, Failed):
+                raise StartupError(report.reason)
+        return report.registration
 
-    def abort(self, request_id: int) -> None:
-        if self._listeners.pop(request_id, None) is not None:
-            self._writer.write(frame(Abort(request_id)))
+    async def serve(self, on_step: Callable[[StepOutputs, int], None], is_busy: Callable[[], bool]) -> str:
+        """Pass on each report, with how many tokens its step computed. Returns why the worker was lost."""
+        self._is_busy = is_busy
+        while not isinstance(report := await self._receive(), Failed):
+            if isinstance(report, StepOutputs):
+                num_tokens, self.stats = report.stats.computed_tokens - self.stats.computed_tokens, report.stats
+                if num_tokens:
+                    self._seconds_stuck = 0
+                on_step(report, num_tokens)
+            elif isinstance(report, Heartbeat):
+                if report.awaits_peer:
+                    self._seconds_stuck = 0
+            elif not (answer := self._answers.popleft()).done():
+                answer.set_result(report)
+        return report.reason
 
-    def deliver(self, report: StepOutputs) -> None:
-        if num_tokens := report.stats.computed_tokens - self.stats.computed_tokens:
-            self._progressed_at = time.monotonic()
-            self.on_step(num_tokens)
-        self.stats = report.stats
-        for output in report.outputs:
-            find = self._listeners.pop if output.finish_reason else self._listeners.get
-            if listener := find(output.request_id, None):
-                listener(output)
+    def send(self, command: Command) -> None:
+        if self._writer is not None and not self._writer.is_closing():
+            self._writer.write(frame(command))
 
-    async def reset_prefix_cache(self, force: bool) -> bool:
-        answer = await self._ask(ResetPrefixCache(force))
-        assert isinstance(answer, ResetAnswer)
-        return answer.succeeded
-
-    def start_profile(self) -> None:
-        self.check_alive()
-        self._writer.write(frame(StartProfile()))
-
-    async def stop_profile(self) -> Recording:
-        answer = await self._ask(StopProfile())
-        assert isinstance(answer, Recording)
+    def ask(self, question: Command) -> "asyncio.Future[Report]":
+        """The worker answers in the order it was asked."""
+        answer: asyncio.Future[Report] = asyncio.get_running_loop().create_future()
+        self._answers.append(answer)
+        self.send(question)
         return answer
 
     async def close(self) -> None:
-        if self._dispatcher is not None:
-            self._dispatcher.cancel()
-        self._fail("The engine has been shut down.")
-        self._writer.transport.abort()
+        """Returns once the process has gone, and so has given back its card."""
+        self._watchdog.cancel()
+        while self._answers:
+            if not (answer := self._answers.popleft()).done():
+                answer.set_exception(EngineError("The worker ended before it answered."))
+        if self._writer is None:
+            self._socket.close()
+        else:
+            self._writer.transport.abort()
         await self._reap()
-
-    async def _ask(self, question: ResetPrefixCache | StopProfile) -> Report:
-        """The worker answers in the order it was asked."""
-        self.check_alive()
-        answer: asyncio.Future[Report] = asyncio.get_running_loop().create_future()
-        self._answers.append(answer)
-        self._writer.write(frame(question))
-        return await answer
-
-    async def _dispatch(self) -> None:
-        while not isinstance(report := await self._receive(), Failed):
-            if isinstance(report, StepOutputs):
-                self.deliver(report)
-            elif not (answer := self._answers.popleft()).done():
-                answer.set_result(report)
-        self._fail(report.reason)
 
     async def _receive(self) -> Report:
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             report: Report = self._decoder.decode(await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
-            code = await self._reap()
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            hint = " The system does that when it runs out of memory." if code == -9 else ""
-            return Failed(f"The worker process {how}.{hint}")
+            return Failed(self._verdict or await self._explain_exit())
+        self._seconds_silent = 0
         return report
 
-    async def _reap(self) -> int:
-        with suppress(subprocess.TimeoutExpired):
-            return await asyncio.to_thread(self._process.wait, _SECONDS_TO_EXIT)
-        self._process.kill()
-        return await asyncio.to_thread(self._process.wait)
+    async def _explain_exit(self) -> str:
+        if (code := await self._wait_for_exit(HEARTBEAT_SECONDS)) is None:
+            return "The worker process closed its socket."
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        hint = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
+        return f"The worker process {how}.{hint}"
 
-    def _fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
-        listeners, self._listeners = self._listeners, {}
-        for request_id, listener in listeners.items():
-            listener(TokenOutput(request_id, [], "error", reason))
-        for answer in self._answers:
-            if not answer.done():
-                answer.set_exception(EngineError(reason))
-        self.ended.set()
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if self._process.poll() is not None:  # a child of its own may be holding the socket open
+                break
+            self._seconds_silent += HEARTBEAT_SECONDS
+            self._seconds_stuck = self._seconds_stuck + HEARTBEAT_SECONDS if self._is_busy and self._is_busy() else 0
+            limit = self._stall_timeout if self._is_busy else max(self._stall_timeout, _SILENT_SECONDS_WHILE_LOADING)
+            if max(self._seconds_stuck, self._seconds_silent - HEARTBEAT_SECONDS) > limit:
+                self._verdict = f"The worker made no progress for {limit:g} s (--stall-timeout), and was killed."
+                break
+        self._kill()
+        await asyncio.sleep(HEARTBEAT_SECONDS)  # for its last words to be read
+        if self._writer is not None:
+            self._writer.transport.abort()  # a process that is stuck in a driver does not die at once
+
+    async def _reap(self) -> None:
+        try:
+            await self._wait_for_exit(_SECONDS_TO_EXIT)
+        finally:
+            self._kill()
+        await self._wait_for_exit(_SECONDS_TO_EXIT)
+
+    async def _wait_for_exit(self, seconds: float) -> int | None:
+        for _ in range(round(seconds / 0.01)):
+            if self._process.poll() is not None:
+                break
+            await asyncio.sleep(0.01)
+        return self._process.poll()
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)  # its whole group, which may hold a compiler

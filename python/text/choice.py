@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import replace
 
-from pypto_serving.core.errors import EngineError, InvalidRequestError
+from pypto_serving.core.errors import EngineError, GenerationError, InvalidRequestError
 from pypto_serving.core.request import NewRequest, TokenOutput, TokenScore
 from pypto_serving.core.thinking import Phase, ThinkingTracker
 from pypto_serving.text.reply_parser import ReplyParser
@@ -32,6 +32,7 @@ class Choice:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.num_cached_tokens = 0
+        self.replica_index = 0  # where its latest output came from
         self._tokenizer = tokenizer
         self._echoed = echoed
         self._utf8 = _Utf8Decoder(errors="replace")
@@ -51,7 +52,9 @@ class Choice:
         """A stop string finishes the choice before the engine does: the caller then aborts the request."""
         if output.finish_reason == "invalid":
             raise InvalidRequestError(output.error or "")
-        if output.finish_reason in ("abort", "error"):
+        if output.finish_reason == "error":
+            raise GenerationError(output.error or "")
+        if output.finish_reason == "abort":
             raise EngineError(output.error or "The request was aborted.")
         delta, scores = Delta(self.index), iter(output.scores or ())
         if output.first:

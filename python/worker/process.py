@@ -1,5 +1,6 @@
 """The worker process: an engine behind one inherited socket."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -21,10 +22,12 @@ from pypto_serving.core.engine import Engine
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.logs import log_to_stderr
 from pypto_serving.core.messages import (
+    HEARTBEAT_SECONDS,
     LENGTH,
     Abort,
     Command,
     Failed,
+    Heartbeat,
     Ready,
     ResetAnswer,
     ResetPrefixCache,
@@ -40,6 +43,7 @@ from pypto_serving.worker.profiling import watch_engine
 log = logging.getLogger("pypto_serving.worker")
 
 _SECONDS_TO_UNWIND = 3
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 def _start_engine(config: EngineConfig, folder: Path) -> Engine:
@@ -48,20 +52,44 @@ def _start_engine(config: EngineConfig, folder: Path) -> Engine:
     return start_engine(config, folder)
 
 
+class _Reporter:
+    """The worker's voice. A side thread adds heartbeats."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.awaits_peer = False
+        self._connection = connection
+        self._lock = threading.Lock()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def send(self, framed: bytes) -> None:
+        with self._lock:
+            self._connection.sendall(framed)
+
+    def _beat(self) -> None:
+        with suppress(OSError):
+            while True:
+                heartbeat, self.awaits_peer = Heartbeat(self.awaits_peer), False
+                self.send(frame(heartbeat))
+                time.sleep(HEARTBEAT_SECONDS)
+
+
 def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -> None:
+    # A closed socket ends a worker too, but not one that is frozen or stuck in native code.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     connection = socket.socket(fileno=int(sys.argv[-1]))
     connection.set_inheritable(False)  # a compiler that outlived us must not hide our death
-    stream = connection.makefile("rb")
+    stream, reporter = connection.makefile("rb"), _Reporter(connection)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         start = msgspec.msgpack.decode(_receive(stream), type=Start)
-        log_to_stderr(start.log_level)
+        whose = {} if start.replica_index is None else {"replica": start.replica_index}
+        log_to_stderr(start.log.level, start.log.as_json, **whose)
         threading.Thread(target=_read_commands, args=(stream, commands), daemon=True).start()
         engine = start_engine(start.config, Path(os.fsdecode(start.folder)))
         gc.freeze()  # or each full collection would walk all of torch between two steps
-        connection.sendall(frame(Ready(engine.registration)))
-        _serve(engine, commands, connection)
+        reporter.send(frame(Ready(engine.registration)))
+        _serve(engine, commands, reporter)
     except (EOFError, BrokenPipeError, ConnectionResetError):
         return  # the front process has gone
     except Exception as error:
@@ -70,13 +98,13 @@ def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -
             log.exception("The worker failed")
         reason = str(error) if expected else f"{type(error).__name__}: {error}"
         with suppress(OSError):
-            connection.sendall(frame(Failed(reason.encode(errors="backslashreplace").decode())))
+            reporter.send(frame(Failed(reason.encode(errors="backslashreplace").decode())))
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # we are leaving already
 
 
-def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: socket.socket) -> None:
+def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Reporter) -> None:
     last_report, timeline = b"", Timeline()
     while True:
         while not engine.has_work or not commands.empty():
@@ -84,17 +112,17 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: s
             if isinstance(command, Abort):
                 engine.abort(command.request_id)
             elif isinstance(command, ResetPrefixCache):
-                connection.sendall(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
+                reporter.send(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
             elif isinstance(command, StartProfile):
                 timeline = watch_engine(engine)
             elif isinstance(command, StopProfile):
-                connection.sendall(frame(timeline.stop()))
+                reporter.send(frame(timeline.stop()))
             else:
                 engine.add(command)
         outputs = engine.step()
         report = frame(StepOutputs(outputs, engine.stats))
         if outputs or report != last_report:
-            connection.sendall(last_report := report)
+            reporter.send(last_report := report)
 
 
 def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> None:
@@ -105,7 +133,7 @@ def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> 
                 commands.put(decoder.decode(_receive(stream)))
     except Exception:
         log.exception("The worker could not read a command")
-    # The socket closes however the front process ends, so a worker never outlives it.
+    # The front process closes the socket to stop us.
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(_SECONDS_TO_UNWIND)
     os._exit(1)

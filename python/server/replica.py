@@ -1,0 +1,142 @@
+"""One place for a worker, kept filled: a worker that dies or stalls is replaced."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sized
+from dataclasses import replace
+from typing import Literal, Protocol
+
+from pypto_serving.core.errors import StartupError
+from pypto_serving.core.messages import Start, StepOutputs
+from pypto_serving.core.registration import Registration
+from pypto_serving.core.stats import EngineStats
+from pypto_serving.server.replica_config import Role
+from pypto_serving.server.worker_client import WorkerClient
+
+log = logging.getLogger(__name__)
+
+State = Literal["ready", "stalled", "restarting", "failing", "stopped"]
+
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.5, 30.0
+_SETTLED_SECONDS = 60  # a worker that lasts this long, or finishes a request, ends the back-off
+_STARTS_UNTIL_FAILING = 3
+
+
+class Employer(Protocol):
+    """Whatever gives a replica its work."""
+
+    def work_of(self, replica: "Replica") -> Sized: ...
+
+    def deliver(self, replica: "Replica", report: StepOutputs) -> None: ...
+
+    def on_loss(self, replica: "Replica", reason: str) -> None:
+        """Its worker has gone, with all that it held."""
+
+    def on_change(self) -> None:
+        """A replica has become ready, or has failed to."""
+
+
+class Replica:
+    registration: Registration  # set by `start`
+    worker: WorkerClient  # the latest, which may have died
+
+    def __init__(self, index: int, role: Role, start: Start, spawn: Callable[[], WorkerClient]) -> None:
+        self.index = index
+        self.role = role
+        self.device = start.config.device
+        self.is_up = False
+        self.num_losses = self.num_restarts = 0
+        self.num_failed_starts = 0  # in a row
+        self.num_interrupted = 0
+        self.last_fault: str | None = None
+        self.on_step: Callable[[int], None] = lambda num_tokens: None
+        self._start = start
+        self._spawn = spawn
+        self._earlier_stats = EngineStats()
+        self._delay_seconds = 0.0
+        self._supervisor: asyncio.Task[None] | None = None
+        self._stopped = False
+
+    @property
+    def state(self) -> State:
+        if self._stopped:
+            return "stopped"
+        if self.is_up:
+            return "stalled" if self.worker.is_stalled else "ready"
+        return "failing" if self.num_failed_starts >= _STARTS_UNTIL_FAILING else "restarting"
+
+    @property
+    def stats(self) -> EngineStats:
+        """Its totals go on across workers."""
+        return self.worker.stats.after(self._earlier_stats) if self.is_up else self._earlier_stats
+
+    async def start(self) -> None:
+        self.worker = self._spawn()
+        try:
+            self.registration = await self.worker.load(self._start)
+        except BaseException:
+            await self.worker.close()
+            raise
+        self.is_up = True
+
+    def serve(self, employer: Employer, max_model_len: int) -> None:
+        """A replacement must allow `max_model_len` too, or it could not take over every request."""
+        self._start = replace(self._start, config=replace(self._start.config, max_model_len=max_model_len))
+        self._supervisor = asyncio.create_task(self._supervise(employer))
+
+    async def stop(self) -> None:
+        self._stopped = True
+        if self._supervisor is not None:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+        if hasattr(self, "worker"):
+            self._note_down()
+            await self.worker.close()
+
+    async def _supervise(self, employer: Employer) -> None:
+        def on_step(report: StepOutputs, num_tokens: int) -> None:
+            if num_tokens:
+                self.on_step(num_tokens)
+            if self._delay_seconds and any(output.finish_reason in ("stop", "length") for output in report.outputs):
+                self._delay_seconds = 0
+            employer.deliver(self, report)
+
+        while True:
+            started = time.monotonic()
+            try:
+                reason = await self.worker.serve(on_step, lambda: bool(employer.work_of(self)))
+            except Exception as error:  # a fault of this process: requests must not be left waiting for ever
+                log.exception("A report from replica %d could not be handled", self.index)
+                reason = f"{type(error).__name__}: {error}"
+            if time.monotonic() - started > _SETTLED_SECONDS:
+                self._delay_seconds = 0
+            self._note_down()
+            self.last_fault, num_requests = reason, len(employer.work_of(self))
+            self.num_losses += 1
+            self.num_interrupted += num_requests
+            log.error("Replica %d lost its worker, which had %d requests: %s", self.index, num_requests, reason)
+            employer.on_loss(self, reason)
+            await self.worker.close()
+            while not self.is_up:
+                await self._try_restart()
+                employer.on_change()
+
+    async def _try_restart(self) -> None:
+        delay = self._delay_seconds
+        self._delay_seconds = min(max(2 * delay, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
+        log.info("Restarting replica %d in %g s", self.index, delay)
+        await asyncio.sleep(delay)
+        try:
+            await self.start()
+        except (StartupError, OSError) as error:
+            self.last_fault = str(error)
+            self.num_failed_starts += 1
+            log.error("Replica %d did not restart: %s", self.index, error)
+        else:
+            self.num_failed_starts = 0
+            self.num_restarts += 1
+            log.info("Replica %d is ready again", self.index)
+
+    def _note_down(self) -> None:
+        self._earlier_stats, self.is_up = EngineStats().after(self.stats), False
