@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pypto_serving.kernels.cpu.jit import LANES, PANEL, TILE_ROWS, TILE_VECTORS, compiled
 from pypto_serving.kernels.cpu.layout import Buffers, Model, compiled_padded
 from pypto_serving.kernels.cpu.operations import exp, f32, max_of, multiply, rms_norm, rotate, sum_of
@@ -45,7 +43,9 @@ def _qkv_head(model: Model, buffers: Buffers, token: int, head: int) -> int:
 
 
 @compiled
-def _position_head(model: Model, source: int, gain: int, eps: float, position: int, spare: int, target: int, scale: Any) -> None:
+def _position_head(
+    model: Model, source: int, gain: int, eps: float, position: int, spare: int, target: int, scale: Any
+) -> None:
     half = model.head_dim // 2
     if gain:
         rms_norm(source, gain, spare, model.head_dim, eps)
@@ -55,7 +55,16 @@ def _position_head(model: Model, source: int, gain: int, eps: float, position: i
 
 @compiled
 def store_token(
-    model: Model, buffers: Buffers, scratch: Scratch, gain: int, eps: float, keys: int, values: int, token: int, position: int, slot: int
+    model: Model,
+    buffers: Buffers,
+    scratch: Scratch,
+    gain: int,
+    eps: float,
+    keys: int,
+    values: int,
+    token: int,
+    position: int,
+    slot: int,
 ) -> None:
     size, dim, half = model.block_size, model.head_dim, model.head_dim // 2
     page, offset = divmod(slot, size)

@@ -7,13 +7,22 @@ when all are done. Nobody waits for a thread as such, so one that the system has
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from pypto_serving.kernels.cpu import layout
 from pypto_serving.kernels.cpu.attention import QUERY_ROWS, attend, lay_out_scratch, store_token
 from pypto_serving.kernels.cpu.jit import PANEL, TILE_ROWS, compiled, entry_point
 from pypto_serving.kernels.cpu.layout import Buffers, Cache, Model, compiled_padded, packed_index
 from pypto_serving.kernels.cpu.operations import linear, rms_norm, swiglu
-from pypto_serving.kernels.cpu.primitives import fetch_add, floats, from_bfloat16, halves, load_acquire, yield_core
+from pypto_serving.kernels.cpu.primitives import (
+    fetch_add,
+    floats,
+    from_bfloat16,
+    halves,
+    load_acquire,
+    longs,
+    yield_core,
+)
 
 _STAGES_A_LAYER = 8
 _STAGE_BYTES = 128  # its two counters, jobs claimed and jobs done, have a cache line each
@@ -65,7 +74,7 @@ def _product(
         count = min(rows - first, _PRODUCT_ROWS)
         linear(source, x_width, count, depth, matrix, panel, target, y_width, add)
         if up_matrix:
-            linear(source, x_width, count, depth, up_matrix, panel, spare, np.int64(PANEL), add)
+            linear(source, x_width, count, depth, up_matrix, panel, spare, int64(PANEL), add)
             swiglu(target, y_width, spare, count)
 
 
@@ -104,17 +113,17 @@ def run_forward(
     every_row, blocks = np.empty(tokens, np.int32), _attention_blocks(query_starts, model.heads // model.kv_heads)
     for token in range(tokens):
         every_row[token] = token
-    no, yes = np.int64(0), np.int64(1)  # as literals, each would compile its callees again
+    no, yes = int64(0), int64(1)  # as literals, each would compile its callees again
     longest = page_table.shape[1] * model.block_size
     memory = np.empty(lay_out_scratch(model, longest, no)[1] + 4 * _PRODUCT_ROWS * PANEL + 64, np.uint8)
-    scratch, spare = lay_out_scratch(model, longest, (np.int64(memory.ctypes.data) + 63) // 64 * 64)
-    stage = np.int64(counters.ctypes.data)
+    scratch, spare = lay_out_scratch(model, longest, (int64(memory.ctypes.data) + 63) // 64 * 64)
+    stage = int64(counters.ctypes.data)
 
-    table = halves(model.embedding)
+    table = halves(longs(model.embedding)[0])
     for job in _jobs(stage, token_jobs):
         for token in range(job * _TOKENS_A_JOB, min((job + 1) * _TOKENS_A_JOB, tokens)):
             row = floats(buffers.hidden + 4 * token * compiled_padded(hidden))
-            start = packed_index(np.int64(token_ids[token]), no, hidden)
+            start = packed_index(int64(token_ids[token]), no, hidden)
             for column in range(hidden):
                 row[column] = from_bfloat16(table[start + column * PANEL])
     stage += _STAGE_BYTES
@@ -130,9 +139,16 @@ def run_forward(
                 store_token(model, buffers, scratch, gain, eps, keys, values, token, position, slot)
         for job in _jobs(stage + 3 * step, len(blocks) * model.kv_heads):
             kv_head, block = divmod(job, len(blocks))
-            gain, pages, first, rows = layer[layout.Q_NORM], page_table[blocks[block, 0]], blocks[block, 1], blocks[block, 2]
+            gain, pages, first, rows = (
+                layer[layout.Q_NORM],
+                page_table[blocks[block, 0]],
+                blocks[block, 1],
+                blocks[block, 2],
+            )
             attend(model, buffers, scratch, gain, eps, keys, values, pages, positions, kv_head, first, rows)
-        _product(stage + 4 * step, buffers.attended, tokens, q_width, layer[layout.OUT], buffers.hidden, hidden, yes, no, no)
+        _product(
+            stage + 4 * step, buffers.attended, tokens, q_width, layer[layout.OUT], buffers.hidden, hidden, yes, no, no
+        )
         _norm(stage + 5 * step, model, buffers, layer[layout.POST_NORM], eps, every_row)
         gate, up, down = layer[layout.GATE], layer[layout.UP], layer[layout.DOWN]
         _product(stage + 6 * step, buffers.normed, tokens, hidden, gate, buffers.gated, model.mlp, no, up, spare)

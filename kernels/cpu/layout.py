@@ -7,7 +7,8 @@ import numpy as np
 from pypto_serving.kernels.cpu.jit import LANES, PANEL, compiled, entry_point
 from pypto_serving.kernels.cpu.primitives import halves
 
-# A layer's row in the table of addresses. Gains are float32, and a missing q or k norm is 0; matrices are packed.
+# A layer's row in the table of addresses. Gains are float32, and a missing q or k norm is 0.
+# A matrix is two more addresses: its packed values, and its scales if it is int8 or else 0.
 INPUT_NORM, QKV, Q_NORM, K_NORM, OUT, POST_NORM, GATE, UP, DOWN = range(9)
 
 CACHE_SLACK_BYTES = 2 * PANEL  # a tile may read this far past the last page; the extra lanes are never used

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pypto_serving.kernels.cpu.jit import PANEL, TILE_ROWS, compiled, reduction
-from pypto_serving.kernels.cpu.primitives import bits_of, float_from_bits, floats
-from pypto_serving.kernels.cpu.tiles import product_tile
+from pypto_serving.kernels.cpu.primitives import bits_of, float_from_bits, floats, longs
+from pypto_serving.kernels.cpu.tiles import int8_tile, product_tile
 
 f32 = np.float32
 
@@ -84,10 +84,20 @@ def multiply(
 
 
 @compiled
-def linear(x: int, x_width: int, rows: int, depth: int, matrix: int, panel: int, y: int, y_width: int, add: int) -> None:
+def linear(
+    x: int, x_width: int, rows: int, depth: int, matrix: int, panel: int, y: int, y_width: int, add: int
+) -> None:
     """`y` is where the panel's outputs for the first row go."""
-    weights = matrix + 2 * panel * PANEL * depth
-    multiply(x, x_width, rows, depth, weights, 2 * PANEL, _PREFETCH_BYTES, y, y_width, add)
+    weights, scales = longs(matrix)[0], longs(matrix)[1]
+    if not scales:
+        multiply(
+            x, x_width, rows, depth, weights + 2 * panel * PANEL * depth, 2 * PANEL, _PREFETCH_BYTES, y, y_width, add
+        )
+        return
+    codes, scales = weights + panel * PANEL * depth, scales + 4 * panel * PANEL
+    for row in range(0, rows, TILE_ROWS):
+        count, source, target = min(rows - row, TILE_ROWS), x + 4 * row * x_width, y + 4 * row * y_width
+        int8_tile(count, depth, source, 4 * x_width, codes, scales, _PREFETCH_BYTES, target, 4 * y_width, add)
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""The two inner loops, as LLVM vector code. Each output is one chain of multiply-adds in a fixed order.
+"""The inner loops, as LLVM vector code. Each output is one chain of multiply-adds in a fixed order.
 
 So no output depends on how many rows share its tile, and that is why a request's logits do not depend on the batch.
 A 32-bit word holds two bfloat16 values, and a shift or a mask makes either of them a float32.
@@ -12,10 +12,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pypto_serving.kernels.cpu.jit import LANES, TILE_ROWS, TILE_VECTORS
+from pypto_serving.kernels.cpu.jit import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FLOATS, _WORDS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+_CODES = ir.VectorType(ir.IntType(8), LANES)
 _VECTOR_BYTES = 4 * LANES
 _LINE_BYTES = 64
 
@@ -41,14 +42,30 @@ class _Emitter:
         halves = builder.shl(words, _WORDS([16] * LANES)), builder.and_(words, _WORDS([-1 << 16] * LANES))
         return [builder.bitcast(half, _FLOATS) for half in halves]
 
+    def widen(self, address: Any) -> Any:
+        codes = self.builder.load(self.builder.inttoptr(address, _CODES.as_pointer()), align=1)
+        return self.builder.sitofp(codes, _FLOATS)
+
     def broadcast(self, address: Any) -> Any:
         first = self.builder.insert_element(_FLOATS(ir.Undefined), self.load(address, _F32), _I32(0))
         return self.builder.shuffle_vector(first, first, _WORDS([0] * LANES))
 
-    def add_product(self, total: Any, left: Any, right: Any) -> None:
+    def add_products(self, totals: list[list[Any]], x: Any, x_stride: Any, vectors: list[Any]) -> None:
+        """To each row of `totals`, add `vectors` times that row's value of `x`."""
         # Fused where the processor can; `fma` proper would be a library call where it cannot.
         multiply_add = self._function(f"llvm.fmuladd.v{LANES}f32", _FLOATS, [_FLOATS] * 3)
-        self.builder.store(self.builder.call(multiply_add, [left, right, self.builder.load(total)]), total)
+        for row, sums in enumerate(totals):
+            value = self.broadcast(self.offset(x, row, x_stride))
+            for total, vector in zip(sums, vectors, strict=True):
+                self.builder.store(self.builder.call(multiply_add, [value, vector, self.builder.load(total)]), total)
+
+    def places(self, totals: list[list[Any]], y: Any, y_stride: Any) -> list[tuple[Any, int, Any]]:
+        """Each total, its column, and its address in `y`."""
+        return [
+            (total, column, self.offset(self.offset(y, row, y_stride), column, _VECTOR_BYTES))
+            for row, sums in enumerate(totals)
+            for column, total in enumerate(sums)
+        ]
 
     def prefetch(self, address: Any) -> None:
         pointer = self.builder.inttoptr(address, ir.IntType(8).as_pointer())
@@ -88,13 +105,9 @@ def _emit_product(emitter: _Emitter, *arguments: Any) -> None:
     builder = emitter.builder
     for count in emitter.each_row_count(rows):
         totals = emitter.zeros(count)
-        places = [
-            (total, emitter.offset(emitter.offset(y, row, y_stride), column, _VECTOR_BYTES))
-            for row in range(count)
-            for column, total in enumerate(totals[row])
-        ]
+        places = emitter.places(totals, y, y_stride)
         with builder.if_then(builder.icmp_signed("!=", accumulate, _I64(0))):
-            for total, place in places:
+            for total, _, place in places:
                 builder.store(emitter.load(place, _FLOATS), total)
         with cgutils.for_range(builder, depth) as loop:
             words = emitter.offset(w, loop.index, w_stride)
@@ -102,12 +115,27 @@ def _emit_product(emitter: _Emitter, *arguments: Any) -> None:
                 emitter.prefetch(emitter.offset(builder.add(words, ahead), 1, line))
             addresses = (emitter.offset(words, index, _VECTOR_BYTES) for index in range(TILE_VECTORS // 2))
             weights = [half for address in addresses for half in emitter.unpack(address)]
-            for row in range(count):
-                value = emitter.broadcast(emitter.offset(emitter.offset(x, row, x_stride), loop.index, 4))
-                for total, weight in zip(totals[row], weights, strict=True):
-                    emitter.add_product(total, value, weight)
-        for total, place in places:
+            emitter.add_products(totals, emitter.offset(x, loop.index, 4), x_stride, weights)
+        for total, _, place in places:
             emitter.store(builder.load(total), place)
+
+
+def _emit_int8_product(emitter: _Emitter, *arguments: Any) -> None:
+    rows, depth, x, x_stride, w, scales, ahead, y, y_stride, accumulate = arguments
+    builder = emitter.builder
+    for count in emitter.each_row_count(rows):
+        totals = emitter.zeros(count)
+        with cgutils.for_range(builder, depth) as loop:
+            codes = emitter.offset(w, loop.index, PANEL)
+            emitter.prefetch(builder.add(codes, ahead))
+            weights = [emitter.widen(emitter.offset(codes, index, LANES)) for index in range(TILE_VECTORS)]
+            emitter.add_products(totals, emitter.offset(x, loop.index, 4), x_stride, weights)
+        for total, column, place in emitter.places(totals, y, y_stride):
+            result = builder.fmul(
+                builder.load(total), emitter.load(emitter.offset(scales, column, _VECTOR_BYTES), _FLOATS)
+            )
+            added = builder.fadd(emitter.load(place, _FLOATS), result)
+            emitter.store(builder.select(builder.icmp_signed("!=", accumulate, _I64(0)), added, result), place)
 
 
 def _emit_scores(emitter: _Emitter, *arguments: Any) -> None:
@@ -124,11 +152,9 @@ def _emit_scores(emitter: _Emitter, *arguments: Any) -> None:
                 emitter.prefetch(emitter.offset(run, loop.index, key_stride))
             for half in range(2):
                 values = [emitter.unpack(emitter.offset(run, loop.index, key_stride))[half] for run in keys]
-                for row in range(count):
-                    pair = emitter.offset(emitter.offset(q, row, q_stride), loop.index, 8)
-                    query = emitter.broadcast(emitter.offset(pair, half, 4))
-                    for total, value in zip(totals[row], values, strict=True):
-                        emitter.add_product(total, query, value)
+                emitter.add_products(
+                    totals, emitter.offset(emitter.offset(q, loop.index, 8), half, 4), q_stride, values
+                )
         for row in range(count):
             for total, place in zip(totals[row], places, strict=True):
                 emitter.store(builder.load(total), emitter.offset(emitter.offset(y, row, y_stride), place, 4))
@@ -136,10 +162,38 @@ def _emit_scores(emitter: _Emitter, *arguments: Any) -> None:
 
 @intrinsic
 def product_tile(
-    _: Any, rows: Any, depth: Any, x: Any, x_stride: Any, w: Any, w_stride: Any, ahead: Any, y: Any, y_stride: Any, accumulate: Any
+    _: Any,
+    rows: Any,
+    depth: Any,
+    x: Any,
+    x_stride: Any,
+    w: Any,
+    w_stride: Any,
+    ahead: Any,
+    y: Any,
+    y_stride: Any,
+    accumulate: Any,
 ) -> Any:
     """y[:rows, :PANEL] (+)= x[:rows, :depth] @ w, prefetching `ahead` bytes past each row of `w`."""
     return _on_integers(_emit_product, 10)
+
+
+@intrinsic
+def int8_tile(
+    _: Any,
+    rows: Any,
+    depth: Any,
+    x: Any,
+    x_stride: Any,
+    w: Any,
+    scales: Any,
+    ahead: Any,
+    y: Any,
+    y_stride: Any,
+    accumulate: Any,
+) -> Any:
+    """As `product_tile`, for a panel of int8 codes with a scale for each output."""
+    return _on_integers(_emit_int8_product, 10)
 
 
 @intrinsic

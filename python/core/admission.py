@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pypto_serving.core.pacing import StepBudget
 from pypto_serving.core.page_pool import pages_for
 from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.request import Request
@@ -23,7 +24,7 @@ class Admission:
     waiting: WaitingQueue
     running: list[Request]
     num_slots: int  # running slots that are neither used nor reserved
-    budget: int  # tokens left in the step
+    budget: StepBudget
     max_chunk: int
     _started: list[tuple[Request, int]] = field(default_factory=list)  # each with its first chunk's length
     _grants: list[tuple[Request, int]] = field(default_factory=list)
@@ -148,8 +149,7 @@ class Admission:
         self.restores.stop_waiting(request)
         self.tiers.drop_swap(request)
         self._grant(request, self.cache.missing_pages(request))
-        count = min(request.num_known - request.num_computed, self.max_chunk, self.budget)
-        self.budget -= count
+        count = self.budget.take(request.num_computed, min(request.num_known - request.num_computed, self.max_chunk))
         self._headroom += self._will_grow(request)
         self._started.append((request, count))
 

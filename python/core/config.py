@@ -31,7 +31,7 @@ class EngineConfig:
     device: int = option(0, "Which card to use.", at_least=0)
     kernels: Literal["auto", "torch"] = option("auto", "`torch` runs the plain decoder in place of the kernels.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "Type of weights and KV cache. `auto` is bfloat16 on the NPU and float32 on the CPU."
+        "auto", "Type of weights and KV. `auto` is bfloat16, the kernels' type, but float32 for torch on the CPU."
     )
     quantization: Literal["w8a8"] | None = option(
         None, "Round the layers' weights to int8 at load, and their inputs at each step. It nearly halves the weights."
@@ -81,6 +81,20 @@ class EngineConfig:
     )
     long_prefill_token_threshold: int = option(
         0, "Most prompt tokens that one request may take from a step; 0 leaves only the step's limit.", at_least=0
+    )
+    max_step_ms: float | None = option(
+        None,
+        "Prompts are cut so that a step with decodes in it takes no longer; 0 is off. "
+        "Default: 150 on a card, 250 on the CPU, 0 on a2a3sim.",
+        metavar="MS",
+        at_least=0,
+        at_most=1 << 30,
+    )
+    num_speculative_tokens: int = option(
+        0,
+        "Most tokens to guess ahead from a request's own text, which leaves its reply as it is.",
+        at_least=0,
+        at_most=64,
     )
     steps_in_flight: int = option(2, "2 plans each step while the one before it runs.", at_least=1, at_most=2)
 

@@ -2,22 +2,25 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.disk_tier import DiskTier
-from pypto_serving.core.executor import Executor, Step
+from pypto_serving.core.executor import NOT_FINITE, Executor, Step
 from pypto_serving.core.memory_budget import GIB
+from pypto_serving.core.pacing import StepBudget, time_warm_up
 from pypto_serving.core.page_pool import PagePool
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import FirstTokenFacts, Guidance, Guide, NewRequest, Request, TokenOutput, check_prompt
 from pypto_serving.core.scheduler import Scheduler
+from pypto_serving.core.speculation import Speculator
 from pypto_serving.core.stats import EngineStats
+from pypto_serving.core.step_cost import StepCost, work_of
 from pypto_serving.core.tiers import LowerTiers
 
 _POLL_SECONDS = 0.0005
@@ -45,6 +48,13 @@ class Engine:
         self._clock = clock
         self._overlap = config.steps_in_flight > 1
         self._stats = EngineStats()
+        self._cost, self._step_began = StepCost(), 0.0
+        max_step_ms = executor.facts.default_max_step_ms if config.max_step_ms is None else config.max_step_ms
+        self._max_step_seconds = max_step_ms / 1000
+        if max_step_ms:
+            self._cost.learn_from_warm_up(time_warm_up(executor, registration.max_model_len, clock.monotonic))
+        limits = executor.limits
+        self._speculator = Speculator(config.num_speculative_tokens, limits.max_num_seqs, limits.block_size, self._cost)
         self._disk = None
         if config.kv_offload_dir:
             folder = Path(config.kv_offload_dir).expanduser()
@@ -79,7 +89,11 @@ class Engine:
 
     def add(self, new: NewRequest) -> None:
         check_prompt(new.prompt_token_ids, self.registration.max_model_len, self.registration.vocab_size)
-        request = self._requests[new.request_id] = Request(new, self.registration.max_model_len)
+        request = Request(new, self.registration.max_model_len)
+        if len(request.token_ids) >= request.max_length:  # resumed from an engine that allowed it more
+            self._outputs.append(TokenOutput(request.id, [], "length"))
+            return
+        self._requests[request.id] = request
         if new.guidance is None:
             self.scheduler.add(request, self._clock.monotonic())
         else:
@@ -104,7 +118,12 @@ class Engine:
 
     def _step(self) -> list[TokenOutput]:
         self._take_compiled()
-        plan = self.scheduler.plan(self._clock.monotonic())
+        now, max_tokens = self._clock.monotonic(), self._executor.limits.max_num_batched_tokens
+        budget = StepBudget(max_tokens, self._max_step_seconds, self._cost, self.scheduler.running)
+        plan = self.scheduler.plan(now, budget)
+        has_drafts = self._speculator.add_drafts(plan, budget)
+        if self._in_flight is None:
+            self._step_began = now
         step = None
         if plan.chunks:
             step = self._executor.launch(plan)
@@ -117,7 +136,7 @@ class Engine:
         if step is not None:
             step.sample()
             self._in_flight = plan, step
-            if not self._overlap or step.done():
+            if has_drafts or not self._overlap or step.done():
                 self._collect()
         self.scheduler.save_ahead()
         outputs, self._outputs = self._outputs, []
@@ -157,25 +176,47 @@ class Engine:
                 self._finish(request)
             else:
                 request.guide = self._compiling.pop(request_id).result()
+                for token_id in request.token_ids[request.num_prompt_tokens :]:
+                    request.guide.accept(token_id)
                 self.scheduler.add(request, self._clock.monotonic())
 
     def _collect(self) -> None:
         if self._in_flight is None:
             return
         (plan, step), self._in_flight = self._in_flight, None
-        for request, token_id in zip(plan.sampled, step.result(), strict=True):
-            if request.finished:
-                continue
-            output = TokenOutput(request.id, [token_id], request.append(token_id))
-            if len(request.token_ids) == request.num_prompt_tokens + 1:
-                output.first = FirstTokenFacts(request.num_cached_tokens, request.queue_seconds or 0.0)
-            if request.unsent_scores:
-                output.scores, request.unsent_scores = request.unsent_scores, []
+        result, now = step.result(), self._clock.monotonic()
+        self._cost.learn(work_of(plan.chunks), now - self._step_began)
+        self._step_began = now
+        for request, token_ids, num_drafts in plan.split_result(result):
+            if not request.finished:
+                self._outputs.append(output := self._advance(request, token_ids, num_drafts))
+                if output.finish_reason:
+                    self._finish(request)
+
+    def _advance(self, request: Request, token_ids: Sequence[int], num_drafts: int) -> TokenOutput:
+        if NOT_FINITE in token_ids:
+            # Kernels give a page's unused rows a weight of 0, which would not hide a NaN from its next owner.
+            self._executor.clear_pages(self.pool.withdraw(request.pages))
+            request.num_computed = request.num_published = 0
+            return TokenOutput(request.id, [], "error", "The model's output for this request was not finite.")
+        output = TokenOutput(request.id, [])
+        if len(request.token_ids) == request.num_prompt_tokens:
+            output.first = FirstTokenFacts(request.num_cached_tokens, request.queue_seconds or 0.0)
+        for token_id in token_ids:
+            output.token_ids.append(token_id)
+            output.finish_reason = request.append(token_id)
             if request.guide is not None and (fault := request.guide.accept(token_id)):
-                output = TokenOutput(request.id, [], "invalid", fault)
-            self._outputs.append(output)
+                return TokenOutput(request.id, [], "invalid", fault)
             if output.finish_reason:
-                self._finish(request)
+                break
+        num_accepted = len(output.token_ids) - 1
+        request.num_known += num_accepted
+        request.num_computed += num_accepted
+        self._stats.draft_tokens += num_drafts
+        self._stats.accepted_draft_tokens += num_accepted
+        if scores := request.unsent_scores:
+            output.scores, request.unsent_scores = scores[: len(scores) - num_drafts + num_accepted], []
+        return output
 
     def _finish(self, request: Request) -> None:
         """The one way a request ends, once its final output is queued."""

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from pypto_serving.core.plan import StepPlan
 
+NOT_FINITE = -1  # stands for the token of a row whose logits are NaN or infinite
+
 
 @dataclass(frozen=True)
 class StepLimits:
@@ -22,6 +24,7 @@ class ModelFacts:
     page_bytes: int
     max_pages: int  # the most that the executor can address
     default_swap_bytes: int
+    default_max_step_ms: float = 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Step(Protocol):
         """Whether `result` would return without waiting."""
 
     def result(self) -> list[int]:
-        """One token for each of the plan's sampled requests. Any logprobs are added to the requests too."""
+        """A token or `NOT_FINITE` for each entry of the plan's `sampled`. Any logprobs are added to the requests."""
 
 
 class Executor(Protocol):
@@ -84,6 +87,9 @@ class Executor(Protocol):
         """Make the host pages, called slots, that device pages are copied to and from."""
 
     def launch(self, plan: StepPlan) -> Step: ...
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        """Fill with zeros, after the steps launched so far and before later ones."""
 
     def export_pages(self, pages: Sequence[int], slots: Sequence[int]) -> Copy:
         """Copy to the host, after the steps launched so far and beside later ones."""

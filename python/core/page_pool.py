@@ -14,7 +14,7 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self.num_held = 0  # pages with an owner
-        self.generations = [0] * num_pages  # how often each page has been allocated
+        self.generations = [0] * num_pages  # how often each page has been allocated or withdrawn
         self._owners = [0] * num_pages
         self._pins = [0] * num_pages
         self._keys: dict[int, bytes] = {}
@@ -91,6 +91,17 @@ class PagePool:
         pages = [self._cached.popitem(last=False)[0] for _ in range(min(count, len(self._cached)))]
         self._retired.update(dict.fromkeys(pages))
         return [(page, self._keys[page]) for page in pages]
+
+    def withdraw(self, pages: Iterable[int]) -> list[int]:
+        """Stop `find` giving these owned pages. Returns those that no other owner and no copy is reading."""
+        unread = []
+        for page in pages:
+            self.generations[page] += 1
+            if page in self._keys:
+                del self._pages_by_key[self._keys.pop(page)]
+            if self._owners[page] + self._pins[page] == 1:
+                unread.append(page)
+        return unread
 
     def forget_keys(self) -> None:
         self._empty += [*self._retired, *self._cached]

@@ -1,6 +1,7 @@
 """One step's work, as the scheduler hands it to an executor."""
 
 from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -18,6 +19,7 @@ class Chunk(msgspec.Struct, gc=False):
     token_ids: list[int]
     pages: "array[int]"  # the request's own: read it before `launch` returns
     samples: bool
+    num_drafts: int = 0  # its last tokens are guesses; each of them samples too, as does the token before
 
     @property
     def end(self) -> int:
@@ -27,7 +29,7 @@ class Chunk(msgspec.Struct, gc=False):
 @dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
-    sampled: list[Request] = field(default_factory=list)  # the owners of the chunks that sample, in order
+    sampled: list[Request] = field(default_factory=list)  # the owner of each token that samples, in order
     num_tokens: int = 0
     scored: dict[int, tuple[Request, int]] = field(default_factory=dict)  # by chunk: whose prompt, from what position
 
@@ -48,3 +50,26 @@ class StepPlan:
             self.sampled.append(request)
         self.chunks.append(Chunk(start, token_ids, request.pages, samples))
         self.num_tokens += count
+
+    def add_drafts(self, drafts: Mapping[int, list[int]]) -> None:
+        """Lengthen chunks that sample, by request id. The requests advance only when the drafts prove right."""
+        if not drafts:
+            return
+        owners, self.sampled = self.sampled, []
+        for chunk, request in zip((chunk for chunk in self.chunks if chunk.samples), owners, strict=True):
+            guesses = drafts.get(request.id, [])
+            chunk.token_ids += guesses
+            chunk.num_drafts = len(guesses)
+            self.sampled += [request] * (1 + len(guesses))
+            self.num_tokens += len(guesses)
+
+    def split_result(self, token_ids: Sequence[int]) -> Iterator[tuple[Request, Sequence[int], int]]:
+        """Each sampling request, its tokens up to the first that differs from a draft, and its number of drafts."""
+        row = 0
+        for chunk in self.chunks:
+            if chunk.samples:
+                kept, num_drafts = 1, chunk.num_drafts
+                while kept <= num_drafts and token_ids[row + kept - 1] == chunk.token_ids[kept - 1 - num_drafts]:
+                    kept += 1
+                yield self.sampled[row], token_ids[row : row + kept], num_drafts
+                row += 1 + num_drafts

@@ -42,6 +42,7 @@ class NewRequest(msgspec.Struct, tag=True, array_like=True):
     guidance: Guidance | None = None
     sibling: int = 0  # which of its prompt's `n` replies this is
     family: int = 0  # the same for all of them, and for no others
+    output_token_ids: list[int] = []  # what another engine had generated; the reply goes on after them
 
     @property
     def scores_prompt(self) -> bool:
@@ -100,8 +101,8 @@ class Request:
         self.params = params = new.params
         self.end_token_ids = new.end_token_ids
         self.family = new.family
-        self.token_ids = list(new.prompt_token_ids)
-        self.num_prompt_tokens = len(self.token_ids)
+        self.token_ids = [*new.prompt_token_ids, *new.output_token_ids]
+        self.num_prompt_tokens = len(new.prompt_token_ids)
         max_tokens = max_model_len if params.max_tokens is None else max(params.max_tokens, 1)
         self.max_length = min(max_model_len, self.num_prompt_tokens + max_tokens)
         self.finished = False
@@ -115,10 +116,11 @@ class Request:
             or params.frequency_penalty
             or params.repetition_penalty not in (None, 1)
         )
-        self.next_scored = 0 if new.scores_prompt else NEVER  # the first prompt position whose logits are still needed
+        # The first prompt position whose logits are still needed.
+        self.next_scored = 0 if new.scores_prompt and not new.output_token_ids else NEVER
         self.unsent_scores: list[TokenScore] = []  # the executor adds them as its steps end
 
-        self.num_known = self.num_prompt_tokens  # counts the tokens that steps in flight will sample
+        self.num_known = len(self.token_ids)  # counts the tokens that steps in flight will sample
         self.num_computed = 0  # tokens whose KV is in the pages, or will be once the steps in flight end
         self.sample_index = 0  # its place among the samples of its latest step
         self.pages = array("i")  # an array, so that a step's page table is built by block copies
@@ -133,6 +135,10 @@ class Request:
         self.queue_seconds: float | None = None  # this and the next are set when it first runs
         self.num_cached_tokens = 0
         self.hit_tokens: dict[str, int] = {}  # by tier
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_known - self.num_computed == 1 and self.num_known > self.num_prompt_tokens
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from pypto_serving.core.admission import Admission
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.executor import StepLimits
+from pypto_serving.core.pacing import StepBudget
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.request import Request
@@ -51,12 +52,12 @@ class Scheduler:
         self._tiers.save_shared(request)
         self._cache.release(request)
 
-    def plan(self, now: float) -> StepPlan:
+    def plan(self, now: float, budget: StepBudget) -> StepPlan:
         self.restores.poll(now)
         unhindered = self._grow_running()
-        plan = self._plan_running()
+        plan = self._plan_running(budget)
         if unhindered and (self.waiting.head or self.restores.active):
-            self._admit(plan, now)
+            self._admit(plan, now, budget)
         return plan
 
     def publish_launched(self) -> None:
@@ -99,17 +100,17 @@ class Scheduler:
                 request.pages.append(page)
         return had_room
 
-    def _plan_running(self) -> StepPlan:
+    def _plan_running(self, budget: StepBudget) -> StepPlan:
         plan, size = StepPlan(), self._limits.block_size
         # One token is kept for each request, so that a long prompt never stalls a decode.
-        spare = self._limits.max_num_batched_tokens - len(self.running)
+        budget.num_tokens -= len(self.running)
         for request in self.running:
             if request.num_known == request.max_length or request.num_computed == len(request.pages) * size:
+                budget.num_tokens += 1
                 continue  # its last token is in flight, or its next page has yet to be released
             count = request.num_known - request.num_computed
             if count > 1:
-                count = min(count, self._max_chunk, 1 + spare)
-                spare -= count - 1
+                count = 1 + budget.take(request.num_computed, min(count, self._max_chunk) - 1)
             plan.add(request, count)
         return plan
 
@@ -131,14 +132,13 @@ class Scheduler:
         self._cache.release(request)
         self.waiting.add(request)
 
-    def _admit(self, plan: StepPlan, now: float) -> None:
+    def _admit(self, plan: StepPlan, now: float, budget: StepBudget) -> None:
         self.waiting.wake_due(now)
         occupancy = (self._pool.num_pages - self._pool.num_free, len(self.running) + len(self.restores.active))
         last_pages, last_slots = self._last_occupancy
         if self.waiting.head and (occupancy[0] < last_pages or occupancy[1] < last_slots):
             self.waiting.wake(self.waiting.head)  # what it needs may have shrunk too since it was refused
         num_slots = self._limits.max_num_seqs - occupancy[1]
-        budget = self._limits.max_num_batched_tokens - plan.num_tokens
         admission = Admission(
             self._cache, self._tiers, self.restores, self.waiting, self.running, num_slots, budget, self._max_chunk
         )

@@ -21,6 +21,8 @@ class EngineStats(msgspec.Struct, array_like=True):
     restore_wait_seconds: float = 0.0
     restore_timeouts: int = 0
     computed_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
     def count_lookup(self, num_tokens: int, hit_tokens: Mapping[str, int]) -> None:
         self.queried_tokens += num_tokens

@@ -45,6 +45,7 @@ def build_batch(
         row[:used] = chunk.pages[:used]
     owners = np.repeat(np.arange(len(chunks)), np.diff(query_starts))
     positions = np.arange(query_starts[-1]) + np.subtract(context_lens, query_starts[1:])[owners]
+    ends = zip(chunks, query_starts[1:], strict=True)
     fields = [
         np.array([token_id for chunk in chunks for token_id in chunk.token_ids]),
         positions,
@@ -52,7 +53,7 @@ def build_batch(
         table,
         np.array(context_lens),
         np.array(query_starts),
-        np.array([end - 1 for chunk, end in zip(chunks, query_starts[1:], strict=True) if chunk.samples]),
+        np.array([row for chunk, end in ends for row in range(end - chunk.samples - chunk.num_drafts, end)]),
     ]
     offsets = [0, *accumulate(-(-field.size // _ALIGNMENT) * _ALIGNMENT for field in fields)]
     packed = np.zeros(offsets.pop(), np.int32)

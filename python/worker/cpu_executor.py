@@ -11,8 +11,8 @@ import torch
 
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.kernels.cpu.forward import new_counters, run_forward
+from pypto_serving.kernels.cpu.jit import LANES, PANEL
 from pypto_serving.kernels.cpu.layout import CACHE_SLACK_BYTES, Buffers, Cache, Model, pack_in_place, padded
-from pypto_serving.kernels.cpu.jit import LANES
 from pypto_serving.model.batch import Batch
 from pypto_serving.model.weights import LayerWeights
 from pypto_serving.worker.executor import DeviceExecutor, Prediction
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class CpuExecutor(DeviceExecutor[HostDevice]):
-    """Weights and KV are bfloat16; everything else is float32."""
+    """Weights are bfloat16 or int8, and KV is bfloat16; everything else is float32."""
 
     arithmetic = f"cpu-{LANES}"
 
@@ -51,7 +51,13 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
             sin=self.model.sin.data_ptr(),
         )
         del self.model  # its matrices have been rearranged where they lay
-        widths = (shape.hidden_size, shape.hidden_size, shape.q_width + 2 * shape.kv_width, shape.q_width, shape.mlp_size)
+        widths = (
+            shape.hidden_size,
+            shape.hidden_size,
+            shape.q_width + 2 * shape.kv_width,
+            shape.q_width,
+            shape.mlp_size,
+        )
         rows = self.limits.max_num_batched_tokens
         self._buffers = [self._keep(self.device.allocate((rows, padded(width)), torch.float32)) for width in widths]
         self._inboxes = [queue.SimpleQueue[Any]() for _ in range(torch.get_num_threads() - 1)]
@@ -69,8 +75,15 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
 
     def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
         logits = np.empty((len(batch.sample_rows), padded(self.shape.vocab_size)), np.float32)
-        indices = (batch.token_ids, batch.positions, batch.slots, batch.page_table, batch.query_starts, batch.sample_rows)
-        arguments = (
+        indices = (
+            batch.token_ids,
+            batch.positions,
+            batch.slots,
+            batch.page_table,
+            batch.query_starts,
+            batch.sample_rows,
+        )
+        arguments: tuple[Any, ...] = (
             self._model,
             self.shape.norm_eps,
             self._layers,
@@ -94,19 +107,22 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
         super().close()
 
     def _layer_addresses(self, layer: LayerWeights) -> list[int]:
-        gate, up = layer.gate_up.chunk(2)
-        return [
-            *(self._gain(layer.input_norm), self._packed(layer.qkv), self._gain(layer.q_norm), self._gain(layer.k_norm)),
-            *(self._packed(layer.out), self._gain(layer.post_norm), self._packed(gate), self._packed(up)),
-            self._packed(layer.down),
-        ]
+        scales = (None, None) if layer.gate_up_scale is None else layer.gate_up_scale.chunk(2)
+        gate, up = map(self._packed, layer.gate_up.chunk(2), scales)
+        qkv, out = self._packed(layer.qkv, layer.qkv_scale), self._packed(layer.out, layer.out_scale)
+        attention = [self._gain(layer.input_norm), qkv, self._gain(layer.q_norm), self._gain(layer.k_norm), out]
+        return [*attention, self._gain(layer.post_norm), gate, up, self._packed(layer.down, layer.down_scale)]
 
-    def _packed(self, matrix: torch.Tensor) -> int:
-        rows, depth = matrix.shape
-        if padded(rows) > rows:
-            matrix = torch.cat([matrix, matrix.new_zeros(padded(rows) - rows, depth)])
-        pack_in_place(matrix.data_ptr(), len(matrix), depth)
-        return self._keep(matrix)
+    def _packed(self, matrix: torch.Tensor, scales: torch.Tensor | None = None) -> int:
+        matrix = _whole_panels(matrix)
+        if scales is None:
+            pack_in_place(matrix.data_ptr(), *matrix.shape)
+        else:
+            for panel in matrix.numpy().reshape(-1, PANEL, matrix.shape[1]):
+                panel.reshape(-1)[:] = panel.T.flatten()
+        return self._keep(
+            torch.tensor([self._keep(matrix), 0 if scales is None else self._keep(_whole_panels(scales))])
+        )
 
     def _gain(self, gain: torch.Tensor | None) -> int:
         return 0 if gain is None else self._keep(gain.float())
@@ -114,6 +130,11 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
     def _keep(self, tensor: torch.Tensor) -> int:
         self._kept.append(tensor)
         return tensor.data_ptr()
+
+
+def _whole_panels(rows: torch.Tensor) -> torch.Tensor:
+    missing = padded(len(rows)) - len(rows)
+    return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
 
 
 def _help(inbox: "queue.SimpleQueue[Any]") -> None:

@@ -28,6 +28,9 @@ class Device(Protocol):
     @property
     def default_swap_bytes(self) -> int: ...
 
+    @property
+    def default_max_step_ms(self) -> float: ...
+
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A tensor of zeros."""
 

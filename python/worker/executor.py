@@ -3,7 +3,7 @@
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from pypto_serving.core.config import EngineConfig
-from pypto_serving.core.executor import Copy, MemoryUsage, ModelFacts, StepLimits
+from pypto_serving.core.executor import NOT_FINITE, Copy, MemoryUsage, ModelFacts, StepLimits
 from pypto_serving.core.plan import Chunk, StepPlan
 from pypto_serving.core.request import Request
 from pypto_serving.model.batch import Batch, build_batch
@@ -20,26 +20,13 @@ from pypto_serving.model.weights import load_weights
 from pypto_serving.worker.device import Device, Download
 from pypto_serving.worker.logprobs import Scores
 from pypto_serving.worker.model_source import ModelSource
+from pypto_serving.worker.sampler import Candidates as Candidates
+from pypto_serving.worker.sampler import Prediction as Prediction
 from pypto_serving.worker.sampler import sample_tokens
 
 DeviceT = TypeVar("DeviceT", bound=Device)
 
 _LEAST_SCORED_ROWS = 32
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """Each row's likeliest tokens, likeliest first. Equal logits come in no set order."""
-
-    logits: torch.Tensor  # float32 [samples, k]
-    ids: torch.Tensor  # int32 [samples, k]
-
-
-@dataclass(frozen=True)
-class Prediction:
-    logits: torch.Tensor  # float32 [samples, vocabulary]
-    greedy: torch.Tensor  # int32 [samples]
-    candidates: Candidates | None = None  # from the kernels' head, with k = min(64, vocabulary)
 
 
 class DeviceStep:
@@ -58,10 +45,13 @@ class DeviceStep:
         if rows:  # before the sampler edits the logits
             scored = device.upload(torch.tensor(rows))
             scores = Scores(prediction.logits[scored], [self._requests[row] for row in rows], device)
-        self.tokens = sample_tokens(prediction.logits, prediction.greedy, self._requests, device.upload)
+        # A NaN counts as the largest logit. The next step may already be fed these tokens, so they stay valid ids.
+        likeliest = prediction.greedy.clamp_(0, prediction.logits.shape[1] - 1)
+        finite = prediction.logits.gather(1, likeliest.long()[:, None])[:, 0].isfinite()
+        self.tokens = sample_tokens(prediction, self._requests, device.upload).masked_fill_(~finite, 0)
         if rows:
             self._scores.append(scores.of_tokens(self.tokens[scored]))
-        self._download = device.download(self.tokens)
+        self._download = device.download(self.tokens.masked_fill(~finite, NOT_FINITE))
 
     def done(self) -> bool:
         return self._download.done()
@@ -119,6 +109,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
             page_bytes=shape.num_layers * 2 * block_size * shape.kv_width * self.dtype.itemsize,
             max_pages=self.max_slots // block_size,
             default_swap_bytes=self.device.default_swap_bytes,
+            default_max_step_ms=self.device.default_max_step_ms,
         )
 
     def read_memory(self) -> MemoryUsage:
@@ -160,6 +151,10 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
 
     def allocate_host_pages(self, count: int) -> None:
         self._host_pages = self.device.allocate_host((count, *self._device_page(0).shape), self.dtype)
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._device_page(page).zero_()
 
     def export_pages(self, pages: Sequence[int], slots: Sequence[int]) -> Copy:
         moves = zip(pages, slots, strict=True)
@@ -205,7 +200,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
         for index, (request, position) in plan.scored.items():
             chunks[index] = self._score_prompt(chunks[index], request, position, cache, prompt_scores)
         batch = build_batch(chunks, self.limits.block_size, self.device.upload)
-        if self._last_step is not None and any(chunk.token_ids[-1] < 0 for chunk in plan.chunks):
+        if self._last_step is not None and any(chunk.token_ids[-1 - chunk.num_drafts] < 0 for chunk in plan.chunks):
             ids = batch.token_ids
             sampled = self._last_step.tokens.index_select(0, (-1 - ids).clamp(min=0))
             ids.copy_(torch.where(ids < 0, sampled, ids))
@@ -227,4 +222,4 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
                 following = self.device.upload(torch.tensor(request.token_ids[first + 1 : stop + 1]))
                 scores.append(Scores(logits, [request] * (stop - first), self.device).of_tokens(following))
         rest = min(max(end, chunk.start), chunk.end - 1)  # a step needs a token, so the last may run twice
-        return Chunk(rest, chunk.token_ids[rest - chunk.start :], chunk.pages, chunk.samples)
+        return Chunk(rest, chunk.token_ids[rest - chunk.start :], chunk.pages, chunk.samples, chunk.num_drafts)

@@ -1,4 +1,4 @@
-"""The executor that runs the plain decoder: the CPU backend, and `--kernels torch` on a card."""
+"""The executor that runs the plain decoder: `--kernels torch`, and any CPU `--dtype` but the kernels' own."""
 
 import torch
 

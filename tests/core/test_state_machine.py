@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from support.driver import Driver, text
+from support.scripted import repetitive_token_after
 
 OPTIONS = st.fixed_dictionaries(
     dict(
@@ -22,6 +23,7 @@ OPTIONS = st.fixed_dictionaries(
         scheduling_policy=st.sampled_from(["fcfs", "priority"]),
         max_queue_passes=st.sampled_from([16, 1, 0]),
         restore_max_wait=st.sampled_from([60.0, 1.0, 0.0]),
+        num_speculative_tokens=st.sampled_from([0, 3]),
     )
 )
 ARRIVAL = st.tuples(st.sampled_from("abc"), st.integers(1, 23), st.integers(1, 20), st.integers(-1, 1), st.booleans())
@@ -42,6 +44,9 @@ class EngineMachine(RuleBasedStateMachine):
     @initialize(options=OPTIONS, disk=st.booleans(), history=st.lists(ARRIVAL, max_size=4))
     def start(self, options, disk, history):
         self.folder = tempfile.TemporaryDirectory()
+        self.script = mock.patch("support.scripted.token_after", repetitive_token_after)
+        if options["num_speculative_tokens"]:
+            self.script.start()
         if disk and options["host_pages"] and options["enable_prefix_caching"]:
             options = options | dict(kv_offload_dir=self.folder.name, kv_offload_size=1500 / 2**30)
         # Disk jobs join the scripted copies, as threads would make a run unrepeatable.
@@ -120,6 +125,7 @@ class EngineMachine(RuleBasedStateMachine):
                 self.driver.drain()
             finally:
                 self.driver.engine.close()
+                self.script.stop()
         for name, reason in self.driver.reasons.items():
             assert reason != "length" or len(self.driver.tokens[name]) == self.lengths[name]
 

@@ -23,6 +23,12 @@ def token_after(held):
     return zlib.crc32(array("i", held)) % 256
 
 
+def repetitive_token_after(held):
+    """In place of `token_after`: mostly a cycle, so that drafts hit, but a wrong page still shows."""
+    checksum = zlib.crc32(array("i", held))
+    return 100 + len(held) % 2 if checksum % 7 else checksum % 256
+
+
 def next_token(context):
     held = []
     for token_id in context:
@@ -122,9 +128,13 @@ class ScriptedExecutor:
                 held.append(digest(held, token_id if token_id >= 0 else self.last_tokens[~token_id]))
                 self.pages[chunk.pages[at // size]][at % size] = held[-1]
             if chunk.samples:
-                tokens.append(token_after(held))
+                tokens += [token_after(held[:end]) for end in range(len(held) - chunk.num_drafts, len(held) + 1)]
         self.last_tokens = tokens
         return ScriptedStep(tokens)
+
+    def clear_pages(self, pages):
+        for page in pages:
+            self.pages[page][:] = array("i", [0]) * self.limits.block_size
 
     def export_pages(self, pages, slots):
         return self._copy([(self.pages[page], self.host_pages[slot]) for page, slot in zip(pages, slots, strict=True)])

@@ -4,15 +4,16 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from pypto_serving import LLM, SamplingParams
 from pypto_serving.core.request import NewRequest, Request
-from pypto_serving.worker.sampler import sample_tokens
+from pypto_serving.worker.sampler import Candidates, Prediction, sample_tokens
 
 LOGITS = torch.randn(1, 24, generator=torch.Generator().manual_seed(1)) * 1.5
 
 
-def sample(all_params):
+def sample(all_params, num_candidates=0):
     logits = LOGITS.repeat(len(all_params), 1)
     requests = [Request(NewRequest(0, [0], params), 8) for params in all_params]
-    return sample_tokens(logits, logits.argmax(-1).int(), requests, lambda host: host)
+    candidates = Candidates(*logits.topk(num_candidates)) if num_candidates else None
+    return sample_tokens(Prediction(logits, logits.argmax(-1).int(), candidates), requests, lambda host: host)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,20 @@ def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top
     observed = torch.bincount(tokens, minlength=24) / count
     standard_error = (expected * (1 - expected) / count).sqrt()
     assert ((observed - expected).abs() <= 4 * standard_error).all()
+
+
+@pytest.mark.parametrize("fields", [dict(top_k=5), dict(top_k=9), dict(top_p=0.9), dict(top_k=3, logit_bias={0: 9})])
+def test_the_heads_candidates_give_the_tokens_that_the_whole_row_gives(fields):
+    all_params = [SamplingParams(seed=seed, **fields) for seed in range(300)]
+    assert sample(all_params, num_candidates=6).tolist() == sample(all_params).tolist()
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9, 0.999999])
+def test_the_pruned_nucleus_gives_the_tokens_that_a_full_sort_gives(monkeypatch, top_p):
+    all_params = [SamplingParams(seed=seed, temperature=0.4 + seed % 3, top_p=top_p) for seed in range(300)]
+    pruned = sample(all_params)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert pruned.tolist() == sample(all_params).tolist()
 
 
 def test_a_tiny_temperature_is_greedy():

@@ -38,7 +38,8 @@ def main(argv: Sequence[str]) -> None:
     with plain_errors(parser.prog):
         if "trace" in given and given.keys() & {"prompt_tokens", "prefix_tokens", "prefixes"}:
             raise ConfigError("--trace gives the prompts: drop --prompt-tokens, --prefix-tokens and --prefixes.")
-        options = BenchOptions(**{"seed": random.randrange(1 << 32)} | given)
+        given.setdefault("seed", random.randrange(1 << 32))
+        options = BenchOptions(**given)
         _check_outputs(options)
         calls = _plan_calls(options)
         options = replace(options, requests=len(calls))

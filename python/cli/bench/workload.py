@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 # Common enough to be one token each in most vocabularies, so that no tokenizer is needed.
-_COMMON_TEXT = """the of and to in is that for it with as was on be by at this have from or one had not but what all were
-when we there can an your which their said if do will each about how up out them then she many some so these would other
+_COMMON_TEXT = """the of and to in is that for it with as was on be by at this have from or one had not but what all
+were when we there can an your which their said if do will each about how up out them then she many some so these would
 into has more her two like him see time could no make than first been its who now people my made over did down only way
 find use may water long little very after words called just where most know get through back much before go good new
 write our used me man too any day same right look think also around another came come work three word must because"""

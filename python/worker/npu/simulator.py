@@ -29,6 +29,7 @@ class SimulatorDevice(HostDevice):
     """
 
     name = "a2a3sim"
+    default_max_step_ms = 0.0
     default_limits = StepLimits(block_size=128, max_num_batched_tokens=256, max_num_seqs=8)
     simulated = True
     max_layers_per_launch = 2  # the interpreter's memory grows with the square of this
