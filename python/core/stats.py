@@ -22,6 +22,8 @@ class EngineStats(msgspec.Struct, array_like=True):
     restore_wait_seconds: float = 0.0
     restore_timeouts: int = 0
     computed_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
     def after(self, earlier: "EngineStats") -> "EngineStats":
         """These gauges, with totals that go on from those of an earlier engine."""
