@@ -45,7 +45,7 @@ class StepOutputs(msgspec.Struct, tag=True, array_like=True):
 class Heartbeat(msgspec.Struct, tag=True, array_like=True):
     """Comes from a side thread, so it shows that the process runs and not that its engine does."""
 
-    awaits_peer: bool = False  # since the last one, the engine has run and found itself waiting for another worker
+    is_waiting: bool  # for requests or for another worker, which is a good reason to compute nothing
 
 
 class ResetPrefixCache(msgspec.Struct, tag=True, array_like=True):

@@ -36,6 +36,8 @@ _COUNTERS = {
     "kv_restore_waits": ("restore_waits", "Times a restore had to wait for room."),
     "kv_restore_wait_seconds": ("restore_wait_seconds", "Time that restores waited for room."),
     "kv_restore_timeouts": ("restore_timeouts", "Restores given up, and recomputed, for taking too long."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens guessed ahead."),
+    "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Guesses that proved right."),
 }
 
 
@@ -58,7 +60,7 @@ class RequestMetrics:
             for why in ("stop", "length", "abort", "error")
         }
         self.first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = seconds("inter_token_latency_seconds", "From one token to the next.")
+        self.between_tokens = seconds("inter_token_latency_seconds", "From one step's tokens to the next.")
         self.whole = seconds("e2e_request_latency_seconds", "From arrival to the end.")
         self.per_token = seconds("request_time_per_output_token_seconds", "A request's mean token gap.")
         self.queue = seconds("request_queue_time_seconds", "From arrival to the first step.")

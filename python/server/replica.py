@@ -105,7 +105,7 @@ class Replica:
         while True:
             started = time.monotonic()
             try:
-                reason = await self.worker.serve(on_step, lambda: bool(employer.work_of(self)))
+                reason = await self.worker.serve(on_step)
             except Exception as error:  # a fault of this process: requests must not be left waiting for ever
                 log.exception("A report from replica %d could not be handled", self.index)
                 reason = f"{type(error).__name__}: {error}"

@@ -29,6 +29,7 @@ from pypto_serving.core.registration import Registration
 from pypto_serving.core.stats import EngineStats
 
 _SECONDS_TO_EXIT = 5
+_JITTER_SECONDS = 2 * HEARTBEAT_SECONDS  # an idle worker can seem stuck for this long
 _SILENT_SECONDS = 3  # with no heartbeat, after which a worker counts as stalled
 _SILENT_SECONDS_WHILE_LOADING = 600  # a native library's import or compiler may hold the interpreter for long
 
@@ -58,7 +59,8 @@ class WorkerClient:
         self._writer: asyncio.StreamWriter | None = None
         self._decoder = msgspec.msgpack.Decoder(Report)
         self._answers: deque[asyncio.Future[Report]] = deque()
-        self._is_busy: Callable[[], bool] | None = None  # set once it serves
+        self._is_loading = True
+        self._is_gone = False
         # Counted in the watchdog's turns, not read off a clock: a pause of this process is not the worker's fault.
         self._seconds_silent = self._seconds_stuck = 0.0
         self._verdict: str | None = None
@@ -66,7 +68,7 @@ class WorkerClient:
 
     @property
     def is_stalled(self) -> bool:
-        return self._seconds_silent > _SILENT_SECONDS or self._seconds_stuck > self._stall_timeout / 4
+        return self._seconds_silent > _SILENT_SECONDS or self._seconds_stuck > self._stall_timeout / 4 + _JITTER_SECONDS
 
     async def load(self, start: Start) -> Registration:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -76,9 +78,9 @@ class WorkerClient:
                 raise StartupError(report.reason)
         return report.registration
 
-    async def serve(self, on_step: Callable[[StepOutputs, int], None], is_busy: Callable[[], bool]) -> str:
+    async def serve(self, on_step: Callable[[StepOutputs, int], None]) -> str:
         """Pass on each report, with how many tokens its step computed. Returns why the worker was lost."""
-        self._is_busy = is_busy
+        self._is_loading = False
         while not isinstance(report := await self._receive(), Failed):
             if isinstance(report, StepOutputs):
                 num_tokens, self.stats = report.stats.computed_tokens - self.stats.computed_tokens, report.stats
@@ -86,7 +88,7 @@ class WorkerClient:
                     self._seconds_stuck = 0
                 on_step(report, num_tokens)
             elif isinstance(report, Heartbeat):
-                if report.awaits_peer:
+                if report.is_waiting:
                     self._seconds_stuck = 0
             elif not (answer := self._answers.popleft()).done():
                 answer.set_result(report)
@@ -113,7 +115,8 @@ class WorkerClient:
             self._socket.close()
         else:
             self._writer.transport.abort()
-        await self._reap()
+        if not self._is_gone:
+            await self._reap()
 
     async def _receive(self) -> Report:
         try:
@@ -137,9 +140,12 @@ class WorkerClient:
             if self._process.poll() is not None:  # a child of its own may be holding the socket open
                 break
             self._seconds_silent += HEARTBEAT_SECONDS
-            self._seconds_stuck = self._seconds_stuck + HEARTBEAT_SECONDS if self._is_busy and self._is_busy() else 0
-            limit = self._stall_timeout if self._is_busy else max(self._stall_timeout, _SILENT_SECONDS_WHILE_LOADING)
-            if max(self._seconds_stuck, self._seconds_silent - HEARTBEAT_SECONDS) > limit:
+            if self._is_loading:
+                seconds, limit = self._seconds_silent, max(self._stall_timeout, _SILENT_SECONDS_WHILE_LOADING)
+            else:
+                self._seconds_stuck += HEARTBEAT_SECONDS
+                seconds, limit = self._seconds_stuck, self._stall_timeout
+            if seconds > limit + _JITTER_SECONDS:
                 self._verdict = f"The worker made no progress for {limit:g} s (--stall-timeout), and was killed."
                 break
         self._kill()
@@ -152,6 +158,7 @@ class WorkerClient:
             await self._wait_for_exit(_SECONDS_TO_EXIT)
         finally:
             self._kill()
+            self._is_gone = True  # and its id may be given to another process
         await self._wait_for_exit(_SECONDS_TO_EXIT)
 
     async def _wait_for_exit(self, seconds: float) -> int | None:

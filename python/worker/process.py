@@ -56,7 +56,8 @@ class _Reporter:
     """The worker's voice. A side thread adds heartbeats."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.awaits_peer = False
+        self.is_idle = False
+        self.has_waited = False  # since the last heartbeat; only a loop that still turns sets it again
         self._connection = connection
         self._lock = threading.Lock()
         threading.Thread(target=self._beat, daemon=True).start()
@@ -68,7 +69,7 @@ class _Reporter:
     def _beat(self) -> None:
         with suppress(OSError):
             while True:
-                heartbeat, self.awaits_peer = Heartbeat(self.awaits_peer), False
+                heartbeat, self.has_waited = Heartbeat(self.is_idle or self.has_waited), False
                 self.send(frame(heartbeat))
                 time.sleep(HEARTBEAT_SECONDS)
 
@@ -108,7 +109,9 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Re
     last_report, timeline = b"", Timeline()
     while True:
         while not engine.has_work or not commands.empty():
+            reporter.is_idle = not engine.has_work
             command = commands.get()
+            reporter.has_waited, reporter.is_idle = reporter.has_waited or reporter.is_idle, False
             if isinstance(command, Abort):
                 engine.abort(command.request_id)
             elif isinstance(command, ResetPrefixCache):
@@ -119,8 +122,10 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Re
                 reporter.send(frame(timeline.stop()))
             else:
                 engine.add(command)
-        outputs = engine.step()
-        report = frame(StepOutputs(outputs, engine.stats))
+        outputs, stats = engine.step(), engine.stats
+        if not stats.num_running + stats.num_waiting:  # it is only saving pages
+            reporter.has_waited = True
+        report = frame(StepOutputs(outputs, stats))
         if outputs or report != last_report:
             reporter.send(last_report := report)
 

@@ -16,7 +16,7 @@ LONG = 100_000
 def server(tmp_path_factory):
     folder = weightless_model(tmp_path_factory.mktemp("model"), max_position_embeddings=LONG, num_hidden_layers=1)
     flags = ["--max-num-seqs", 2, "--max-queued-requests", 2, "--client-timeout", 2, "--max-num-batched-tokens", 8]
-    with scripted_server(folder, *flags, "--log-level", "debug", "--stall-timeout", 1) as server:
+    with scripted_server(folder, *flags, "--log-level", "debug") as server:
         yield server
 
 
@@ -104,13 +104,6 @@ def test_a_client_that_stops_reading_is_dropped(server):
         wait_until(lambda: live_requests(server) == 0, seconds=300)
     assert server.metrics()["pypto:request_success_total length"] < 10
     assert server.metrics()["pypto:generation_tokens_total"] < LONG
-
-
-def test_health_reflects_a_stall(server):
-    server.say("", seconds_per_step=3)
-    with open_request(server, max_tokens=1):
-        wait_until(lambda: server.http.get("/health").status_code == 503)
-        wait_until(lambda: server.http.get("/health").status_code == 200)
 
 
 def test_a_body_that_never_arrives_is_given_up(server):

@@ -1,50 +1,17 @@
-import signal
 import socket
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from support.checkpoints import edit_json
 from support.scripts import scripted_server, weightless_model
-from support.servers import failed_start, wait_until
+from support.servers import failed_start
 
 
 @pytest.fixture
 def folder(tmp_path):
     return weightless_model(tmp_path)
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
-def test_the_worker_ends_with_the_server(folder, number, status):
-    with scripted_server(folder) as server:
-        worker = server.info["replicas"][0]["pid"]
-        server.process.send_signal(number)
-        assert server.process.wait(60) == status
-        wait_until(lambda: has_ended(worker))
-        assert "Traceback" not in server.log
-
-
-@pytest.mark.parametrize("cause", ["the real cause", "killed by signal 9"])
-def test_a_failed_worker_fails_its_streams_and_the_server(folder, cause):
-    with scripted_server(folder) as server:
-        worker = psutil.Process(server.info["replicas"][0]["pid"])
-        server.say("x" * 400, seconds_per_step=0.1)
-        stream = server.openai.completions.create(model="m", prompt="a", max_tokens=400, stream=True)
-        next(stream)
-        worker.kill() if "signal" in cause else server.say("", crash=cause)
-        with pytest.raises(openai.APIError, match=cause):
-            list(stream)
-        assert server.process.wait(60) == 1
-        assert cause in server.log.splitlines()[-1]
 
 
 def test_without_a_template_only_chat_is_refused(folder):

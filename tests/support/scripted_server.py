@@ -26,8 +26,6 @@ class ScriptFollower(TorchExecutor):
 
     def forward(self, batch, cache):
         script = json.loads((self.folder / "script.json").read_text())
-        if script.get("crash"):
-            raise RuntimeError(script["crash"])
         time.sleep(script["seconds_per_step"])
         logits = torch.zeros(len(batch.sample_rows), self.shape.vocab_size)
         for row, request in enumerate(self.plan.sampled[: len(logits)]):

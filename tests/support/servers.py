@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class Server:
     def connect(self):
         def address():
             assert self.process.poll() is None, self.log
-            return re.search(r"Serving .* at (http\S+)", self.log, re.DOTALL)
+            return re.search(r"Serving .* at (http://\S+:\d+)", self.log, re.DOTALL)
 
         self.url = wait_until(address, 900)[1]
         self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
@@ -46,14 +47,14 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
-    def metrics(self):
-        """Values by name, followed by the tier or finish reason where there is one."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return {
-            " ".join([sample.name, *filter(None, map(sample.labels.get, ("tier", "finished_reason")))]): sample.value
-            for family in families
-            for sample in family.samples
-        }
+    def metrics(self, engine=None):
+        """Values by name, followed by the tier or finish reason where there is one: one replica's, or their sum."""
+        values = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                if engine is None or labels["engine"] == str(engine):
+                    values[" ".join([name, *filter(None, map(labels.get, ("tier", "finished_reason")))])] += value
+        return dict(values)
 
     @property
     def info(self):
