@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from pypto_serving.kernels.cpu.jit import LANES, PANEL, TILE_ROWS, TILE_VECTORS, compiled
 from pypto_serving.kernels.cpu.layout import Buffers, Model, compiled_padded
-from pypto_serving.kernels.cpu.operations import exp, f32, max_of, multiply, rms_norm, rotate, sum_of
+from pypto_serving.kernels.cpu.operations import exp, f32, max_of, rms_norm, rotate, sum_of
 from pypto_serving.kernels.cpu.primitives import floats, halves, longs, to_bfloat16
-from pypto_serving.kernels.cpu.tiles import score_tile
+from pypto_serving.kernels.cpu.tiles import product_tile, score_tile
 
 QUERY_ROWS = 6 * TILE_ROWS  # (token, query head) pairs that share one pass over a KV head
 
@@ -100,7 +100,7 @@ def _score(model: Model, scratch: Scratch, keys: int, pages: Any, rows: int, len
         for row in range(0, rows, TILE_ROWS):
             queries, scores = scratch.queries + 4 * row * dim, scratch.scores + 4 * row * scratch.score_width
             count = min(rows - row, TILE_ROWS)
-            score_tile(count, dim // 2, queries, 4 * dim, scratch.runs, 4 * size, scores, 4 * scratch.score_width)
+            score_tile((count, dim // 2, queries, 4 * dim, scratch.runs, 4 * size, scores, 4 * scratch.score_width))
 
 
 @compiled
@@ -123,8 +123,11 @@ def _weigh(model: Model, scratch: Scratch, values: int, pages: Any, rows: int, l
         weights, count = scratch.scores + 4 * page * size, min(length - page * size, size)
         ahead = (pages[min(page + 2, last)] - pages[page]) * page_bytes
         for column in range(0, width, PANEL):
-            source, target = values + pages[page] * page_bytes + 2 * column, scratch.outputs + 4 * column
-            multiply(weights, scratch.score_width, rows, count, source, 2 * dim, ahead, target, width, page)
+            source, stride = values + pages[page] * page_bytes + 2 * column, 4 * scratch.score_width
+            for row in range(0, rows, TILE_ROWS):
+                inputs = (min(rows - row, TILE_ROWS), count, weights + row * stride, stride, source, 2 * dim, 0)
+                target = scratch.outputs + 4 * (row * width + column)
+                product_tile((*inputs, source + ahead, 2 * dim, target, 4 * width, page))
 
 
 @compiled

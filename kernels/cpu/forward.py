@@ -4,7 +4,7 @@ It is a chain of stages, each a number of independent jobs. A thread claims jobs
 when all are done. Nobody waits for a thread as such, so one that the system has paused costs only the job it holds.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64
@@ -13,7 +13,7 @@ from pypto_serving.kernels.cpu import layout
 from pypto_serving.kernels.cpu.attention import QUERY_ROWS, attend, lay_out_scratch, store_token
 from pypto_serving.kernels.cpu.jit import PANEL, TILE_ROWS, compiled, entry_point
 from pypto_serving.kernels.cpu.layout import Buffers, Cache, Model, compiled_padded, packed_index
-from pypto_serving.kernels.cpu.operations import linear, rms_norm, swiglu
+from pypto_serving.kernels.cpu.operations import linear, panel_address, rms_norm, swiglu
 from pypto_serving.kernels.cpu.primitives import (
     fetch_add,
     floats,
@@ -29,6 +29,11 @@ _STAGE_BYTES = 128  # its two counters, jobs claimed and jobs done, have a cache
 _PRODUCT_ROWS = 16 * TILE_ROWS
 _TOKENS_A_JOB = 16
 _SPINS_BEFORE_YIELDING = 2000
+
+
+class _Thread(NamedTuple):
+    count: int  # of all threads
+    spare: int  # room for one job's outputs
 
 
 def new_counters(num_layers: int) -> Any:
@@ -62,20 +67,22 @@ def _norm(stage: int, model: Model, buffers: Buffers, gain: int, eps: float, row
 
 @compiled
 def _product(
-    stage: int, x: int, rows: int, depth: int, matrix: int, y: int, outputs: int, add: int, up_matrix: int, spare: int
+    stage: int, thread: _Thread, x: int, rows: int, depth: int, matrix: int, up: int, y: int, outputs: int, add: int
 ) -> None:
-    """With `up_matrix`, the result is the gated product of the two."""
+    """With a matrix `up`, the result is the gated product of the two."""
     x_width, y_width, blocks = compiled_padded(depth), compiled_padded(outputs), -(-rows // _PRODUCT_ROWS)
     panels = y_width // PANEL
     for job in _jobs(stage, blocks * panels):
         block, panel = divmod(job, panels)
-        first = block * _PRODUCT_ROWS
+        first, end = block * rows // blocks, (block + 1) * rows // blocks
         source, target = x + 4 * first * x_width, y + 4 * (first * y_width + panel * PANEL)
-        count = min(rows - first, _PRODUCT_ROWS)
-        linear(source, x_width, count, depth, matrix, panel, target, y_width, add)
-        if up_matrix:
-            linear(source, x_width, count, depth, up_matrix, panel, spare, int64(PANEL), add)
-            swiglu(target, y_width, spare, count)
+        # Jobs are equal, so the threads mostly take them in turn.
+        upcoming = panel_address(matrix, (job + thread.count) % panels, depth)
+        following = panel_address(up, panel, depth) if up else upcoming
+        linear(source, x_width, end - first, depth, matrix, panel, following, target, y_width, add)
+        if up:
+            linear(source, x_width, end - first, depth, up, panel, upcoming, thread.spare, int64(PANEL), add)
+            swiglu(target, y_width, thread.spare, end - first)
 
 
 @compiled
@@ -106,6 +113,7 @@ def run_forward(
     query_starts: Any,
     sample_rows: Any,
     counters: Any,
+    num_threads: int,
 ) -> None:
     """Every thread calls this with the same arguments. When one returns, the work is done."""
     tokens, hidden, q_width = len(token_ids), model.hidden, model.heads * model.head_dim
@@ -117,7 +125,7 @@ def run_forward(
     longest = page_table.shape[1] * model.block_size
     memory = np.empty(lay_out_scratch(model, longest, no)[1] + 4 * _PRODUCT_ROWS * PANEL + 64, np.uint8)
     scratch, spare = lay_out_scratch(model, longest, (int64(memory.ctypes.data) + 63) // 64 * 64)
-    stage = int64(counters.ctypes.data)
+    stage, thread, normed = int64(counters.ctypes.data), _Thread(num_threads, spare), buffers.normed
 
     table = halves(longs(model.embedding)[0])
     for job in _jobs(stage, token_jobs):
@@ -132,7 +140,7 @@ def run_forward(
         layer, keys = layers[index], cache.address + 2 * index * cache.half_layer_bytes
         values, step = keys + cache.half_layer_bytes, _STAGE_BYTES
         _norm(stage, model, buffers, layer[layout.INPUT_NORM], eps, every_row)
-        _product(stage + step, buffers.normed, tokens, hidden, layer[layout.QKV], buffers.qkv, qkv_width, no, no, no)
+        _product(stage + step, thread, normed, tokens, hidden, layer[layout.QKV], no, buffers.qkv, qkv_width, no)
         for job in _jobs(stage + 2 * step, token_jobs):
             for token in range(job * _TOKENS_A_JOB, min((job + 1) * _TOKENS_A_JOB, tokens)):
                 gain, position, slot = layer[layout.K_NORM], positions[token], slots[token]
@@ -146,16 +154,14 @@ def run_forward(
                 blocks[block, 2],
             )
             attend(model, buffers, scratch, gain, eps, keys, values, pages, positions, kv_head, first, rows)
-        _product(
-            stage + 4 * step, buffers.attended, tokens, q_width, layer[layout.OUT], buffers.hidden, hidden, yes, no, no
-        )
+        out, gate, up, down = layer[layout.OUT], layer[layout.GATE], layer[layout.UP], layer[layout.DOWN]
+        _product(stage + 4 * step, thread, buffers.attended, tokens, q_width, out, no, buffers.hidden, hidden, yes)
         _norm(stage + 5 * step, model, buffers, layer[layout.POST_NORM], eps, every_row)
-        gate, up, down = layer[layout.GATE], layer[layout.UP], layer[layout.DOWN]
-        _product(stage + 6 * step, buffers.normed, tokens, hidden, gate, buffers.gated, model.mlp, no, up, spare)
-        _product(stage + 7 * step, buffers.gated, tokens, model.mlp, down, buffers.hidden, hidden, yes, no, no)
+        _product(stage + 6 * step, thread, normed, tokens, hidden, gate, up, buffers.gated, model.mlp, no)
+        _product(stage + 7 * step, thread, buffers.gated, tokens, model.mlp, down, no, buffers.hidden, hidden, yes)
         stage += _STAGES_A_LAYER * step
 
     _norm(stage, model, buffers, model.final_norm, eps, sample_rows)
     samples = len(sample_rows)
-    _product(stage + _STAGE_BYTES, buffers.normed, samples, hidden, model.head, buffers.logits, model.vocab, no, no, no)
+    _product(stage + _STAGE_BYTES, thread, normed, samples, hidden, model.head, no, buffers.logits, model.vocab, no)
     memory[0] = 0  # only its address was used, so numba would otherwise have freed it long ago

@@ -6,11 +6,10 @@ import numpy as np
 
 from pypto_serving.kernels.cpu.jit import PANEL, TILE_ROWS, compiled, reduction
 from pypto_serving.kernels.cpu.primitives import bits_of, float_from_bits, floats, longs
-from pypto_serving.kernels.cpu.tiles import int8_tile, product_tile
+from pypto_serving.kernels.cpu.tiles import int8_tile, lone_int8_tile, lone_product_tile, product_tile
 
 f32 = np.float32
 
-_PREFETCH_BYTES = 4096
 _ROUNDER = f32(1.5 * 2**23)  # adding it leaves a whole number in the low bits
 _LOG2_E = f32(1.4426950408889634)
 _LN2_HIGH, _LN2_LOW = f32(0.693359375), f32(-2.12194440e-4)
@@ -73,31 +72,31 @@ def rotate(source: int, cos: int, sin: int, target: int, half: int, scale: Any) 
 
 
 @compiled
-def multiply(
-    x: int, x_width: int, rows: int, depth: int, w: int, w_stride: int, ahead: int, y: int, y_width: int, add: int
-) -> None:
-    """One panel of outputs for all rows. The one place that the product's tile is emitted."""
-    for row in range(0, rows, TILE_ROWS):
-        count = min(rows - row, TILE_ROWS)
-        source, target = x + 4 * row * x_width, y + 4 * row * y_width
-        product_tile(count, depth, source, 4 * x_width, w, w_stride, ahead, target, 4 * y_width, add)
+def panel_address(matrix: int, panel: int, depth: int) -> int:
+    values, scales = longs(matrix)[0], longs(matrix)[1]
+    address: int = values + panel * PANEL * depth * (1 if scales else 2)
+    return address
 
 
 @compiled
 def linear(
-    x: int, x_width: int, rows: int, depth: int, matrix: int, panel: int, y: int, y_width: int, add: int
+    x: int, x_width: int, rows: int, depth: int, matrix: int, panel: int, upcoming: int, y: int, y_width: int, add: int
 ) -> None:
-    """`y` is where the panel's outputs for the first row go."""
-    weights, scales = longs(matrix)[0], longs(matrix)[1]
-    if not scales:
-        multiply(
-            x, x_width, rows, depth, weights + 2 * panel * PANEL * depth, 2 * PANEL, _PREFETCH_BYTES, y, y_width, add
-        )
-        return
-    codes, scales = weights + panel * PANEL * depth, scales + 4 * panel * PANEL
-    for row in range(0, rows, TILE_ROWS):
-        count, source, target = min(rows - row, TILE_ROWS), x + 4 * row * x_width, y + 4 * row * y_width
-        int8_tile(count, depth, source, 4 * x_width, codes, scales, _PREFETCH_BYTES, target, 4 * y_width, add)
+    """One panel of outputs for all rows, the first row's at `y`. The tiles share the prefetching of `upcoming`."""
+    weights, scales, tiles = panel_address(matrix, panel, depth), longs(matrix)[1], -(-rows // TILE_ROWS)
+    stride = PANEL if scales else 2 * PANEL
+    for tile in range(tiles):
+        row, end = tile * rows // tiles, (tile + 1) * rows // tiles
+        source = (end - row, depth, x + 4 * row * x_width, 4 * x_width, weights, stride, scales + 4 * panel * PANEL)
+        rest = (upcoming + tile * stride * depth // tiles, -(-stride // tiles), y + 4 * row * y_width, 4 * y_width, add)
+        if scales and tiles == 1:
+            lone_int8_tile(source + rest)
+        elif scales:
+            int8_tile(source + rest)
+        elif tiles == 1:
+            lone_product_tile(source + rest)
+        else:
+            product_tile(source + rest)
 
 
 @compiled

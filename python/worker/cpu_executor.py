@@ -66,7 +66,8 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
 
     def new_cache(self, num_pages: int, num_layers: int) -> torch.Tensor:
         shape = (num_layers, 2, num_pages * self.limits.block_size, self.shape.kv_width)
-        return self.device.allocate((math.prod(shape) + CACHE_SLACK_BYTES,), self.dtype)[: math.prod(shape)].view(shape)
+        size = math.prod(shape)  # in small pages, so that only those in use are resident
+        return self.device.allocate_host((size + CACHE_SLACK_BYTES,), self.dtype)[:size].view(shape)
 
     def warm_up(self, widest: StepPlan, deepest: StepPlan) -> None:
         # Every layer uses the same buffers, so one shows the peak; a second lets nothing grow unseen.
@@ -91,6 +92,7 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
             Cache(cache.data_ptr(), len(cache), cache.stride(1) * cache.itemsize),
             *(tensor.numpy() for tensor in indices),
             new_counters(len(cache)),
+            len(self._inboxes) + 1,
         )
         try:
             for inbox in self._inboxes:

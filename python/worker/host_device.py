@@ -44,14 +44,17 @@ class HostDevice:
         self._copier = ThreadPoolExecutor(1, "kv-copy")
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return self.allocate_host(shape, dtype)
+        return self.allocate_host(shape, dtype, huge_pages=True)
 
-    def allocate_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def allocate_host(self, shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> torch.Tensor:
         # An anonymous mapping reads as zeros and takes up no memory until it is written.
         try:
             memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
             raise MemoryError(str(error)) from error
+        if huge_pages:
+            with suppress(OSError):  # a kernel built without them
+                memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=dtype).view(shape)
 
     def copy_beside(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Future[None]:

@@ -36,7 +36,7 @@ class Bfloat16Cache(DynamicCache):
 
 @torch.no_grad()
 def expected_logits(reference):
-    return reference(torch.tensor([TOKENS]), past_key_values=Bfloat16Cache()).logits[0]
+    return reference(torch.tensor([TOKENS]), cache=Bfloat16Cache()).logits[0]
 
 
 @pytest.fixture(scope="module")
