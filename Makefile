@@ -14,6 +14,7 @@ test: $(VENV)/.developing
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.developing
+	$(PIP_INSTALL) --editable ".[ray]"
 	$(BIN)/pytest -m "slow and not npu" $(ARGS)
 
 # mypy and import-linter cannot follow package-dir, so they read a copy laid out as it is installed.

@@ -9,7 +9,7 @@ from msgspec import structs
 from pypto_serving.core.errors import EngineError
 from pypto_serving.core.messages import Abort, StepOutputs
 from pypto_serving.core.request import NewRequest, TokenOutput
-from pypto_serving.server.replica import Replica
+from pypto_serving.server.replica import Replica, choose_replica
 from pypto_serving.server.routing import RoundRobin
 
 Listener = Callable[[TokenOutput, int], None]  # also gets the index of the replica
@@ -144,7 +144,7 @@ class Dispatcher:
             held, self._held = self._held, {}
             for _, job in sorted(held.items()):
                 loads = {replica: len(self._placed[replica]) for replica in candidates}
-                self._send(job, self.router.choose(job.request, loads))
+                self._send(job, choose_replica(self.router, job.request, loads))
 
     def _clear_a_replica(self) -> Replica | None:
         """An empty one for a trial. One that is restarting will be empty; failing that, others must move out."""

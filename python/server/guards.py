@@ -27,6 +27,10 @@ class RequireApiKey:
             await error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))(scope, receive, send)
 
 
+def queue_is_full() -> HTTPException:
+    return HTTPException(429, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
+
+
 class QueueLimit:
     """Counts choices from their admission until their reply has been sent."""
 
@@ -38,7 +42,7 @@ class QueueLimit:
         if count > self._capacity:
             raise InvalidRequestError(f"This asks for {count} replies; the server takes {self._capacity} at once.", "n")
         if self._count + count > self._capacity:
-            raise HTTPException(429, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
+            raise queue_is_full()
 
     @contextmanager
     def holding(self, count: int) -> Iterator[None]:

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import replace
 from typing import Literal, Protocol
 
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.messages import Start, StepOutputs
 from pypto_serving.core.registration import Registration
+from pypto_serving.core.request import NewRequest
 from pypto_serving.core.stats import EngineStats
 from pypto_serving.server.replica_config import Role
+from pypto_serving.server.routing import Candidate, RoundRobin, page_keys
 from pypto_serving.server.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,12 @@ class Replica:
     def stats(self) -> EngineStats:
         """Its totals go on across workers."""
         return self.worker.stats.after(self._earlier_stats) if self.is_up else self._earlier_stats
+
+    def as_candidate(self, num_requests: int) -> Candidate:
+        registration = self.registration
+        num_pages = registration.num_kv_pages + registration.num_host_pages
+        caches = self._start.config.enable_prefix_caching
+        return Candidate(num_requests, registration.limits.max_num_seqs, num_pages if caches else 0)
 
     async def start(self) -> None:
         self.worker = self._spawn()
@@ -140,3 +148,12 @@ class Replica:
 
     def _note_down(self) -> None:
         self._earlier_stats, self.is_up = EngineStats().after(self.stats), False
+
+
+def choose_replica(router: RoundRobin, request: NewRequest, loads: Mapping[Replica, int]) -> Replica:
+    """`loads` has the replicas that may be chosen, each with its number of requests."""
+    first, *others = loads
+    if not others:
+        return first
+    keys = page_keys(request.prompt_token_ids, first.registration.limits.block_size, request.params.cache_salt)
+    return router.choose(keys, {replica: replica.as_candidate(count) for replica, count in loads.items()})

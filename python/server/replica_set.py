@@ -17,7 +17,7 @@ from pypto_serving.core.timeline import Recording
 from pypto_serving.server.dispatcher import Dispatcher
 from pypto_serving.server.replica import Replica
 from pypto_serving.server.replica_config import ReplicaConfig
-from pypto_serving.server.routing import LeastBusy, PrefixAffinity, RoundRobin
+from pypto_serving.server.routing import PrefixAffinity, RoundRobin
 from pypto_serving.server.worker_client import WorkerClient
 
 
@@ -29,7 +29,7 @@ class ReplicaSet:
     def __init__(self, command: Sequence[str], engine: EngineConfig, config: ReplicaConfig, folder: Path) -> None:
         placements = config.placements(engine.device)
         self._several = len(placements) > 1
-        self._config = config
+        self._new_router = PrefixAffinity if config.routing_policy == "prefix" else RoundRobin
         self.caches_prefixes = engine.enable_prefix_caching
         environment = dict(os.environ)
         if self._several:  # or each worker would take every core, and they would spin against each other
@@ -53,7 +53,7 @@ class ReplicaSet:
             await asyncio.gather(*loads, return_exceptions=True)
         registrations = [replica.registration for replica in self.members]
         self.registration = min(registrations, key=lambda each: (each.max_model_len, each.num_kv_pages))
-        self.dispatcher = Dispatcher(self.members, self._new_router(self.members), self.registration.max_model_len)
+        self.dispatcher = Dispatcher(self.members, self._new_router(), self.registration.max_model_len)
         for replica in self.members:
             replica.serve(self.dispatcher, self.registration.max_model_len)
 
@@ -123,8 +123,3 @@ class ReplicaSet:
             if self._several:
                 raise StartupError(f"Replica {replica.index} (device {replica.device}): {error}") from error
             raise
-
-    def _new_router(self, replicas: Sequence[Replica]) -> RoundRobin:
-        if self._config.routing_policy == "round-robin" or len(replicas) == 1:
-            return RoundRobin()
-        return PrefixAffinity() if self.caches_prefixes else LeastBusy()

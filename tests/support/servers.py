@@ -34,12 +34,12 @@ class Server:
         self.process = process
         self.log_path = log_path
 
-    def connect(self):
+    def connect(self, url=None):
         def address():
             assert self.process.poll() is None, self.log
             return re.search(r"Serving .* at (http://\S+:\d+)", self.log, re.DOTALL)
 
-        self.url = wait_until(address, 900)[1]
+        self.url = url or wait_until(address, 900)[1]
         self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
         self.openai = openai.OpenAI(base_url=self.url + "/v1", api_key="none", max_retries=0, http_client=self.http)
 

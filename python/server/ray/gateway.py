@@ -1,0 +1,137 @@
+"""The door of a Ray deployment. Ray's proxy routes before it has read a body, so it cannot route by the prompt."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+
+from pypto_serving.core.errors import EngineError
+from pypto_serving.server.answer import encode_event
+from pypto_serving.server.errors import describe, error_response
+from pypto_serving.server.guards import queue_is_full
+from pypto_serving.server.parsing import read_bytes
+from pypto_serving.server.ray.router import RoutingTicket
+
+_ATTEMPTS = 3
+_SECONDS_FOR_HEALTH = 5
+_FOR_EVERY_REPLICA = ("/health", "/metrics", "/server_info", "/reset_prefix_cache", "/start_profile", "/stop_profile")
+_SCOPE_KEYS = ("type", "method", "path", "root_path", "query_string", "headers")
+
+
+@dataclass
+class Part:
+    """A piece of a replica's response."""
+
+    replica: str
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Gateway:
+    def __init__(self, model: DeploymentHandle, client_timeout: float) -> None:
+        self._model = model
+        self._streams = model.options(stream=True, method_name="stream")
+        self._client_timeout = client_timeout
+
+    async def __call__(self, request: Request) -> Response:
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS}
+        try:
+            body = await read_bytes(request, self._client_timeout)
+            route = scope["path"].removeprefix(scope["root_path"])
+            return await (self._ask_all(route, scope, body) if route in _FOR_EVERY_REPLICA else self._ask(scope, body))
+        except BackPressureError:
+            return error_response(queue_is_full())
+        except (HTTPException, ClientDisconnect, EngineError) as error:
+            return error_response(error)
+
+    async def _ask(self, scope: dict[str, Any], body: bytes) -> Response:
+        parts = self._parts(scope, body)
+        first = await anext(parts)
+        if "content-length" in first.headers:
+            rest = [part.body async for part in parts]
+            return Response(b"".join([first.body, *rest]), first.status, first.headers)
+
+        async def events() -> AsyncIterator[bytes]:
+            yield first.body
+            try:
+                async for part in parts:
+                    yield part.body
+            except EngineError as error:
+                yield encode_event(describe(error)[1])
+
+        return StreamingResponse(events(), first.status, first.headers)
+
+    async def _parts(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Part]:
+        """If a replica is lost before the client has had anything, another is asked."""
+        ticket, has_begun = await asyncio.to_thread(RoutingTicket.for_body, body), False
+        try:
+            for _ in range(_ATTEMPTS):
+                response = self._streams.remote(ticket, scope, body)
+                try:
+                    async for part in response:
+                        has_begun = True
+                        yield part
+                    return
+                except RayActorError:
+                    if has_begun:
+                        break
+                except BaseException:
+                    response.cancel()
+                    raise
+            raise EngineError("The replica that had this request was lost. Send it again.")
+        finally:
+            ticket.is_over = True
+
+    async def _ask_all(self, route: str, scope: dict[str, Any], body: bytes) -> Response:
+        """`/health` needs one success. The others fail if any replica that answers does."""
+        seconds = _SECONDS_FOR_HEALTH if route == "/health" else self._client_timeout
+        try:
+            asked = self._model.broadcast("answer", scope, body).results_async(
+                timeout_s=seconds, return_exceptions=True
+            )
+            parts = [part for part in await asked if isinstance(part, Part)]
+        except (TimeoutError, asyncio.TimeoutError, DeploymentUnavailableError):
+            parts = []
+        if not parts:
+            raise EngineError("No replica answered.")
+        chosen = (min if route == "/health" else max)(parts, key=lambda part: part.status)
+        content = chosen.body
+        if (route, scope["method"], chosen.status) == ("/metrics", "GET", 200):
+            content = await asyncio.to_thread(_MergedMetrics(parts).render)
+        elif (route, scope["method"], chosen.status) == ("/server_info", "GET", 200):
+            infos = {part.replica: msgspec.json.decode(part.body) for part in parts}
+            replicas = [each | {"ray_replica": name} for name, info in infos.items() for each in info["replicas"]]
+            content = msgspec.json.encode(infos[chosen.replica] | {"replicas": replicas})
+        return Response(content, chosen.status, chosen.headers | {"content-length": str(len(content))})
+
+
+class _MergedMetrics(Collector):
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+
+    def render(self) -> bytes:
+        registry = CollectorRegistry()
+        registry.register(self)
+        return generate_latest(registry)
+
+    def collect(self) -> list[Metric]:
+        merged: dict[str, Metric] = {}
+        for part in self._parts:
+            for family in text_string_to_metric_families(part.body.decode()):
+                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    whole.add_sample(sample.name, sample.labels | {"ray_replica": part.replica}, sample.value)
+        return list(merged.values())

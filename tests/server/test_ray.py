@@ -1,0 +1,170 @@
+"""The example config on a real local Ray, with CPU workers standing on its `NPU` resource."""
+
+import importlib.util
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from pypto_serving import ConfigError
+from support.driver import text
+from support.faults import check_reply, has_ended, open_stream, tokens_of, write_whole
+from support.local_ray import isolated, local_ray
+from support.scripted import solo_tokens
+from support.scripts import weightless_model
+from support.servers import ROOT, Server, wait_until
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray (the `ray` extra) is not installed"),
+]
+HAS_ONLY_LOOPBACK = all(name == "lo" or not state.isup for name, state in psutil.net_if_stats().items())
+CAN_ISOLATE = not HAS_ONLY_LOOPBACK and importlib.util.find_spec("ray") and isolated([]) is not None
+
+
+@pytest.mark.skipif(not CAN_ISOLATE, reason="the tests below run as they are")
+def test_the_rest_of_this_file_with_only_loopback():
+    run = subprocess.run(isolated([sys.executable, "-P", "-m", "pytest", "-x", "-m", "slow", __file__]), cwd=ROOT)
+    assert run.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if CAN_ISOLATE:
+        pytest.skip("run inside a network namespace, by the first test")
+    import yaml
+
+    folder = weightless_model(tmp_path_factory.mktemp("model"))
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    config = yaml.safe_load((ROOT / "examples/deploy/ray-serve.yaml").read_text())
+    (application,) = config["applications"]
+    assert application["import_path"] == "pypto_serving.server.ray:build"
+    config["http_options"]["port"], application["import_path"] = port, "support.local_ray:build_faulty"
+    application["args"] |= {"model": str(folder), "served_model_name": "m", "load_format": "dummy", "backend": "cpu"}
+    quick = {"target_ongoing_requests": 8, "upscale_delay_s": 1, "metrics_interval_s": 1, "look_back_period_s": 2}
+    application["deployments"][0]["autoscaling_config"] |= quick | {"max_replicas": 3}
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("serve"), "run", folder / "serve.yaml"]
+    with local_ray(num_cards=3) as environment, (folder / "log").open("w") as log:
+        server = Server(subprocess.Popen(command, stdout=log, stderr=log, env=environment), folder / "log")
+        try:
+            server.connect(f"http://127.0.0.1:{port}")
+            server.pace = lambda seconds: write_whole(folder / "seconds_per_step", str(seconds))
+            pids = wait_for_workers(server, 2)
+            yield server
+        finally:
+            server.process.terminate()
+            server.process.wait(60)
+    wait_until(lambda: all(map(has_ended, pids)))
+
+
+def wait_for_workers(server, count):
+    def workers():
+        assert server.process.poll() is None, server.log
+        try:
+            response = server.http.get("/server_info")
+        except httpx.TransportError:
+            return None
+        pids = [each["pid"] for each in response.json()["replicas"]] if response.status_code == 200 else []
+        return len(pids) == count and all(pids) and pids
+
+    return wait_until(workers, 150)
+
+
+def running(server):
+    return server.metrics()["pypto:num_requests_running"]
+
+
+def test_each_replica_has_its_own_card_and_streams_to_the_openai_client(server):
+    cards = {psutil.Process(pid).environ()["ASCEND_RT_VISIBLE_DEVICES"] for pid in wait_for_workers(server, 2)}
+    assert len(cards) == 2 and cards < {"0", "1", "2"}
+    check_reply(server, text("a", 9), 40)
+    chat = dict(model="m", messages=[{"role": "user", "content": "Hi"}], max_tokens=9)
+    streamed = "".join(
+        chunk.choices[0].delta.content or "" for chunk in server.openai.chat.completions.create(**chat, stream=True)
+    )
+    assert streamed == server.openai.chat.completions.create(**chat).choices[0].message.content
+    refusal = server.http.post("/v1/completions", content=b"{", headers={"x-request-id": "mine"})
+    assert (refusal.status_code, refusal.headers["x-request-id"]) == (400, "mine")
+    assert server.http.get("/health").status_code == 200
+
+
+def test_conversations_return_to_their_replicas_and_a_reset_reaches_all(server):
+    def cached_tokens(turn):
+        replies = [server.openai.completions.create(model="m", prompt=text(name, 80 * turn + 81)) for name in "pqr"]
+        return [reply.usage.prompt_tokens_details.cached_tokens for reply in replies]
+
+    assert [cached_tokens(turn) for turn in range(3)] == [[0] * 3, [80] * 3, [160] * 3]
+    assert server.http.post("/reset_prefix_cache").status_code == 200
+    assert cached_tokens(0) == [0] * 3
+
+
+def test_tokens_come_as_they_are_made_and_a_hang_up_aborts(server):
+    server.pace(0.2)
+    with open_stream(server, text("a", 9), 400) as stream:
+        next(stream)
+        assert running(server) == 1
+    wait_until(lambda: running(server) == 0, seconds=30)
+    assert server.metrics()["pypto:request_success_total abort"] == 1
+
+
+def test_it_keeps_serving_when_a_replica_is_killed(server):
+    server.pace(0.05)
+    pids, fields = (
+        wait_for_workers(server, 2),
+        dict(model="m", max_tokens=300, extra_body={"ignore_eos": True, "return_token_ids": True}),
+    )
+    with ThreadPoolExecutor() as pool:
+        streams = {name: open_stream(server, text(name, 9), 300) for name in "ab"}
+        wholes = {name: pool.submit(server.openai.completions.create, prompt=text(name, 9), **fields) for name in "cd"}
+        wait_until(lambda: running(server) == 4)
+        psutil.Process(pids[0]).parent().kill()
+        server.pace(0)
+        for name, whole in wholes.items():
+            assert tokens_of([whole.result()]) == solo_tokens(text(name, 9), 300)
+    errors = []
+    for name, stream in streams.items():
+        try:
+            assert tokens_of(stream) == solo_tokens(text(name, 9), 300)
+        except openai.APIError as error:
+            errors.append(error.message)
+    assert errors == ["The replica that had this request was lost. Send it again."]
+    for name in "efgh":
+        check_reply(server, text(name, 9))
+    assert has_ended(pids[0])
+    assert pids[0] not in wait_for_workers(server, 2)
+
+
+def test_a_deep_queue_adds_a_replica(server):
+    server.pace(0.5)
+    with ThreadPoolExecutor(30) as pool:
+        body = {"prompt": "a", "max_tokens": 400, "ignore_eos": True}
+        replies = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(30)]
+        try:
+            wait_for_workers(server, 3)
+        finally:
+            server.pace(0)
+        assert {reply.result().status_code for reply in replies} == {200}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs a `model`"),
+        ({"max-model-len": 9}, "underscores"),
+        ({"port": 1}, "http_options"),
+        ({"model": "m", "dp": 0}, "--dp"),
+    ],
+)
+def test_bad_args_are_named(options, message):
+    from pypto_serving.server.ray import build
+
+    with pytest.raises(ConfigError, match=message):
+        build(options)
