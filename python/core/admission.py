@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pypto_serving.core.grants import Grants
 from pypto_serving.core.pacing import StepBudget
 from pypto_serving.core.page_pool import pages_for
 from pypto_serving.core.prefix_cache import PrefixCache
@@ -26,26 +27,18 @@ class Admission:
     num_slots: int  # running slots that are neither used nor reserved
     budget: StepBudget
     max_chunk: int
+    grants: Grants  # holds the running requests' new pages already
     _started: list[tuple[Request, int]] = field(default_factory=list)  # each with its first chunk's length
-    _grants: list[tuple[Request, int]] = field(default_factory=list)
-    _num_granted: int = 0
 
     def decide(self) -> list[tuple[Request, int]]:
         """The requests that start running, each with the length of its first chunk."""
         self._start_finished_restores()
         self._admit_waiting()
         copies = [restore for restore in list(self.restores.active.values()) if self._grant_copy(restore)]
-        if self._num_granted:
-            pages = iter(self.cache.pool.allocate(self._num_granted))
-            for request, count in self._grants:
-                request.pages.extend(next(pages) for _ in range(count))
+        self.grants.allocate()
         for restore in copies:
-            self.restores.copy_to_device(restore)
+            self.restores.fill(restore)
         return self._started
-
-    @property
-    def _num_free(self) -> int:
-        return self.cache.pool.num_free - self._num_granted
 
     @cached_property
     def _headroom(self) -> int:
@@ -78,7 +71,7 @@ class Admission:
     def _admit_waiting(self) -> None:
         reserved = self.restores.num_reserved
         while self.num_slots and self.budget:
-            room = max(self._num_free - reserved, 0)
+            room = max(self.grants.num_free - reserved, 0)
             request = self.waiting.next_to_try(room)
             if request is None:
                 break
@@ -148,20 +141,20 @@ class Admission:
     def _start(self, request: Request) -> None:
         self.restores.stop_waiting(request)
         self.tiers.drop_swap(request)
-        self._grant(request, self.cache.missing_pages(request))
+        self.grants.promise(request, self.cache.missing_pages(request))
         count = self.budget.take(request.num_computed, min(request.num_known - request.num_computed, self.max_chunk))
         self._headroom += self._will_grow(request)
         self._started.append((request, count))
 
     def _grant_copy(self, restore: Restore) -> bool:
-        """Give a restore the pages for its staged host pages, or send it back to the queue if its time is up."""
-        request, count = restore.request, len(restore.slots)
+        """Give a restore the pages that it wants next, or send it back to the queue if its time is up."""
+        request, count = restore.request, restore.num_pages_wanted
         if restore.copying_since is not None or restore.finished:
             expired = self.restores.has_hung(restore)
-        elif count + self._headroom > self._num_free:  # decodes have eaten into its reservation
+        elif count + self._headroom > self.grants.num_free:  # decodes have eaten into its reservation
             expired = not self.restores.may_wait(request)
         elif self._can_grant(count):
-            self._grant(request, count)
+            self.grants.promise(request, count)
             return True
         else:
             return False
@@ -172,8 +165,4 @@ class Admission:
         return False
 
     def _can_grant(self, count: int) -> bool:
-        return count <= self._num_free and self.tiers.prepare_to_allocate(self._num_granted + count)
-
-    def _grant(self, request: Request, count: int) -> None:
-        self._grants.append((request, count))
-        self._num_granted += count
+        return count <= self.grants.num_free and self.tiers.prepare_to_allocate(self.grants.num_pages + count)

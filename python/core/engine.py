@@ -13,10 +13,13 @@ from pypto_serving.core.executor import NOT_FINITE, Executor, Step
 from pypto_serving.core.memory_budget import GIB
 from pypto_serving.core.pacing import StepBudget, time_warm_up
 from pypto_serving.core.page_pool import PagePool
+from pypto_serving.core.page_receiver import PageReceiver, PagesWanted
+from pypto_serving.core.page_sender import PageSender
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.prefix_cache import PrefixCache
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import FirstTokenFacts, Guidance, Guide, NewRequest, Request, TokenOutput, check_prompt
+from pypto_serving.core.restores import Restores
 from pypto_serving.core.scheduler import Scheduler
 from pypto_serving.core.speculation import Speculator
 from pypto_serving.core.stats import EngineStats
@@ -59,6 +62,7 @@ class Engine:
         if config.kv_offload_dir:
             folder = Path(config.kv_offload_dir).expanduser()
             self._disk = DiskTier(folder, int(config.kv_offload_size * GIB), executor.kv_identity())
+        self._transfer_timeout: float | None = None
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -66,7 +70,11 @@ class Engine:
         self.pool = PagePool(self.registration.num_kv_pages)
         cache = PrefixCache(self.pool, executor.limits.block_size, self._config.enable_prefix_caching)
         self.tiers = LowerTiers(executor, cache, self.registration.num_host_pages, self._disk, self._stats)
-        self.scheduler = Scheduler(self._config, executor.limits, cache, self.tiers, self._stats)
+        parts = cache, self.tiers, self._config.restore_max_wait, self._stats
+        self.receiver = PageReceiver(*parts, self._transfer_timeout) if self._transfer_timeout else None
+        self.sender = PageSender(cache, self.tiers)
+        restores = self.receiver or Restores(*parts)
+        self.scheduler = Scheduler(self._config, executor.limits, cache, self.tiers, restores, self._stats)
         self._requests: dict[int, Request] = {}
         self._compiling: dict[int, Future[Guide]] = {}  # these requests reach the scheduler when their guides are ready
         self._in_flight: tuple[StepPlan, Step] | None = None
@@ -78,14 +86,31 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests or self._in_flight or self._outputs or self.tiers.mover.busy)
+        return bool(self._requests or self._in_flight or self._outputs or self.tiers.mover.busy or self.sender.busy)
+
+    @property
+    def awaits_peer(self) -> bool:
+        return self.sender.busy or bool(self.receiver and self.receiver.transfers)
 
     @property
     def stats(self) -> EngineStats:
         self._stats.num_running = len(self.scheduler.running)
         self._stats.num_waiting = len(self._requests) - len(self.scheduler.running)
         self._stats.kv_usage = self.pool.num_held / self.pool.num_pages
+        self._stats.num_free_pages, self._stats.num_free_host_pages = self.pool.num_free, self.tiers.host.num_free
         return self._stats
+
+    def leave_prompts_to_peers(self, transfer_timeout: float) -> None:
+        """Make this a decode worker's engine, before it has had a request."""
+        self._transfer_timeout = transfer_timeout
+        self._start_empty()
+
+    def prefill_for_peer(self, new: NewRequest, wanted: PagesWanted) -> None:
+        self.add(new)
+        try:
+            self.sender.add(self._requests[new.request_id], wanted)
+        except OSError:
+            self.abort(new.request_id)
 
     def add(self, new: NewRequest) -> None:
         check_prompt(new.prompt_token_ids, self.registration.max_model_len, self.registration.vocab_size)
@@ -102,6 +127,7 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         """End a request now. One that has already ended is left alone."""
+        self.sender.drop(request_id)
         if request := self._requests.get(request_id):
             self._outputs.append(TokenOutput(request_id, [], "abort"))
             self._finish(request)
@@ -129,6 +155,7 @@ class Engine:
             step = self._executor.launch(plan)
             self._stats.computed_tokens += plan.num_tokens
             self.scheduler.publish_launched()
+            self.sender.take_launched()
         elif self._in_flight is None and not self._outputs:
             self._clock.sleep(_POLL_SECONDS)  # everything waits for a copy or a deadline
         # The device is busy with the new forward pass while we wait here, and its sampler then sees every token.
@@ -138,6 +165,8 @@ class Engine:
             self._in_flight = plan, step
             if has_drafts or not self._overlap or step.done():
                 self._collect()
+        for request_id in self.sender.poll():
+            self.abort(request_id)
         self.scheduler.save_ahead()
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -156,8 +185,9 @@ class Engine:
         """Raise if the pools, the requests and the copies in flight disagree about any page."""
         tiers, requests = self.tiers, self._requests.values()
         owned = [page for request in requests for page in request.pages]
-        self.pool.audit(owned, tiers.mover.pinned(self.pool))
-        tiers.host.audit([*tiers.owned_slots(), *self.scheduler.restores.owned_slots()], tiers.mover.pinned(tiers.host))
+        self.pool.audit([*owned, *self.sender.owned_pages()], tiers.mover.pinned(self.pool))
+        slots = [*tiers.owned_slots(), *self.scheduler.restores.owned_slots(), *self.sender.owned_slots()]
+        tiers.host.audit(slots, tiers.mover.pinned(tiers.host))
         owners = Counter(owned)
         if any(owners[page] > 1 for request in requests for page in request.pages[request.num_published :]):
             raise AssertionError("a page that may still be written has two owners")
@@ -195,6 +225,7 @@ class Engine:
 
     def _advance(self, request: Request, token_ids: Sequence[int], num_drafts: int) -> TokenOutput:
         if NOT_FINITE in token_ids:
+            self.sender.drop(request.id)
             # Kernels give a page's unused rows a weight of 0, which would not hide a NaN from its next owner.
             self._executor.clear_pages(self.pool.withdraw(request.pages))
             request.num_computed = request.num_published = 0

@@ -7,6 +7,7 @@ import msgspec
 
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.logs import LogSettings
+from pypto_serving.core.page_receiver import PagesWanted
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.stats import EngineStats
@@ -21,6 +22,7 @@ class Start:
     folder: bytes  # a path need not be valid UTF-8
     log: LogSettings
     replica_index: int | None  # None for the only one
+    transfer_timeout: float | None  # makes it a decode worker
 
 
 class Abort(msgspec.Struct, tag=True, array_like=True):
@@ -29,6 +31,7 @@ class Abort(msgspec.Struct, tag=True, array_like=True):
 
 class Ready(msgspec.Struct, tag=True, array_like=True):
     registration: Registration
+    stats: EngineStats
 
 
 class Failed(msgspec.Struct, tag=True, array_like=True):
@@ -48,6 +51,17 @@ class Heartbeat(msgspec.Struct, tag=True, array_like=True):
     is_waiting: bool  # for requests or for another worker, which is a good reason to compute nothing
 
 
+class Prefill(msgspec.Struct, tag=True, array_like=True):
+    request: NewRequest
+    wanted: PagesWanted
+
+
+class CancelTransfer(msgspec.Struct, tag=True, array_like=True):
+    """No pages, or no more, will come to this address."""
+
+    address: bytes
+
+
 class ResetPrefixCache(msgspec.Struct, tag=True, array_like=True):
     force: bool
 
@@ -64,8 +78,8 @@ class StopProfile(msgspec.Struct, tag=True, array_like=True):
     """Answered with a `Recording`."""
 
 
-Command = NewRequest | Abort | ResetPrefixCache | StartProfile | StopProfile
-Report = Ready | Failed | StepOutputs | Heartbeat | ResetAnswer | Recording
+Command = NewRequest | Abort | Prefill | CancelTransfer | ResetPrefixCache | StartProfile | StopProfile
+Report = Ready | Failed | StepOutputs | Heartbeat | PagesWanted | ResetAnswer | Recording
 
 LENGTH = struct.Struct("<I")
 

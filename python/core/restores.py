@@ -26,8 +26,13 @@ class Restore:
     awaits_host: bool = False  # others' copies fill the host pages that its disk read needs
 
     @property
+    def num_pages_wanted(self) -> int:
+        """The device pages that it needs next."""
+        return len(self.slots)
+
+    @property
     def finished(self) -> bool:
-        return not self.slots and self.copying_since is None
+        return not self.num_pages_wanted and self.copying_since is None
 
 
 class Restores:
@@ -91,7 +96,7 @@ class Restores:
         self._give_up(restore.request, f"has been copying for {self.now - started:.0f} s")
         return True
 
-    def copy_to_device(self, restore: Restore) -> None:
+    def fill(self, restore: Restore) -> None:
         """Fill the pages just added to the request from the restore's host pages."""
         request, slots, tiers = restore.request, restore.slots, self._tiers
         pages = request.pages[-len(slots) :].tolist()

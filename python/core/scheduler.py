@@ -7,6 +7,7 @@ from operator import attrgetter
 from pypto_serving.core.admission import Admission
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.executor import StepLimits
+from pypto_serving.core.grants import Grants
 from pypto_serving.core.pacing import StepBudget
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.prefix_cache import PrefixCache
@@ -21,14 +22,21 @@ class Scheduler:
     """A live request is in exactly one of `waiting`, `restores` and `running`."""
 
     def __init__(
-        self, config: EngineConfig, limits: StepLimits, cache: PrefixCache, tiers: LowerTiers, stats: EngineStats
+        self,
+        config: EngineConfig,
+        limits: StepLimits,
+        cache: PrefixCache,
+        tiers: LowerTiers,
+        restores: Restores,
+        stats: EngineStats,
     ) -> None:
         self.waiting = WaitingQueue(config.max_queue_passes)
-        self.restores = Restores(cache, tiers, config.restore_max_wait, stats)
+        self.restores = restores
         self.running: list[Request] = []  # by rank
         self._limits = limits
         self._cache = cache
         self._pool = cache.pool
+        self._grants = Grants(cache.pool)
         self._tiers = tiers
         self._stats = stats
         self._rank = POLICIES[config.scheduling_policy]
@@ -58,6 +66,8 @@ class Scheduler:
         plan = self._plan_running(budget)
         if unhindered and (self.waiting.head or self.restores.active):
             self._admit(plan, now, budget)
+        else:
+            self._grants.allocate()
         return plan
 
     def publish_launched(self) -> None:
@@ -95,9 +105,8 @@ class Scheduler:
                 if growing[-1] is victim:
                     growing.pop()
                 self._preempt(victim)
-        if count := min(len(growing), self._pool.num_free):  # the others sit out this step
-            for request, page in zip(growing, self._pool.allocate(count), strict=False):
-                request.pages.append(page)
+        for request in growing[: self._pool.num_free]:  # the others sit out this step
+            self._grants.promise(request, 1)
         return had_room
 
     def _plan_running(self, budget: StepBudget) -> StepPlan:
@@ -134,17 +143,28 @@ class Scheduler:
 
     def _admit(self, plan: StepPlan, now: float, budget: StepBudget) -> None:
         self.waiting.wake_due(now)
-        occupancy = (self._pool.num_pages - self._pool.num_free, len(self.running) + len(self.restores.active))
+        occupancy = (self._pool.num_pages - self._grants.num_free, len(self.running) + len(self.restores.active))
         last_pages, last_slots = self._last_occupancy
         if self.waiting.head and (occupancy[0] < last_pages or occupancy[1] < last_slots):
             self.waiting.wake(self.waiting.head)  # what it needs may have shrunk too since it was refused
         num_slots = self._limits.max_num_seqs - occupancy[1]
         admission = Admission(
-            self._cache, self._tiers, self.restores, self.waiting, self.running, num_slots, budget, self._max_chunk
+            self._cache,
+            self._tiers,
+            self.restores,
+            self.waiting,
+            self.running,
+            num_slots,
+            budget,
+            self._max_chunk,
+            self._grants,
         )
         for request, count in admission.decide():
             if request.queue_seconds is None:
-                request.queue_seconds, request.num_cached_tokens = now - request.arrived_at, request.num_computed
+                request.queue_seconds, request.num_cached_tokens = (
+                    now - request.arrived_at,
+                    sum(request.hit_tokens.values()),
+                )
                 self._stats.count_lookup(request.num_prompt_tokens if self._cache.enabled else 0, request.hit_tokens)
             insort(self.running, request, key=attrgetter("rank"))
             plan.add(request, count)

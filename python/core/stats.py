@@ -12,6 +12,8 @@ class EngineStats(msgspec.Struct, array_like=True):
     num_running: int = 0
     num_waiting: int = 0
     kv_usage: float = 0.0
+    num_free_pages: int = 0  # neither held nor pinned, though they may cache a prefix
+    num_free_host_pages: int = 0
 
     preemptions: int = 0
     swap_out_pages: int = 0
@@ -24,6 +26,8 @@ class EngineStats(msgspec.Struct, array_like=True):
     computed_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    transferred_pages: int = 0
+    transfer_fallbacks: int = 0
 
     def after(self, earlier: "EngineStats") -> "EngineStats":
         """These gauges, with totals that go on from those of an earlier engine."""

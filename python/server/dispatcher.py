@@ -72,9 +72,6 @@ class Dispatcher:
         self._closed = self._closed or reason
         self._fail_all(reason)
 
-    def find(self, replica: Replica, attempt_id: int) -> Job | None:
-        return self._placed[replica].get(attempt_id)
-
     def count_held(self, replica: Replica) -> int:
         """Requests that wait for a worker count towards the replica they last ran on, or else the first."""
         jobs = itertools.chain(self._held.values(), self._suspects.values())

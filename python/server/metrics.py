@@ -36,6 +36,8 @@ _COUNTERS = {
     "kv_restore_waits": ("restore_waits", "Times a restore had to wait for room."),
     "kv_restore_wait_seconds": ("restore_wait_seconds", "Time that restores waited for room."),
     "kv_restore_timeouts": ("restore_timeouts", "Restores given up, and recomputed, for taking too long."),
+    "kv_transfer_pages": ("transferred_pages", "Pages that came from prefill workers."),
+    "kv_transfer_fallbacks": ("transfer_fallbacks", "Transfers given up, whose prompts were computed here."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens guessed ahead."),
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Guesses that proved right."),
 }

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.messages import Start, StepOutputs
+from pypto_serving.core.page_receiver import PagesWanted
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest
 from pypto_serving.core.stats import EngineStats
@@ -53,6 +54,7 @@ class Replica:
         self.num_interrupted = 0
         self.last_fault: str | None = None
         self.on_step: Callable[[int], None] = lambda num_tokens: None
+        self.on_pages_wanted: Callable[[PagesWanted], None] = lambda wanted: None
         self._start = start
         self._spawn = spawn
         self._earlier_stats = EngineStats()
@@ -113,7 +115,7 @@ class Replica:
         while True:
             started = time.monotonic()
             try:
-                reason = await self.worker.serve(on_step)
+                reason = await self.worker.serve(on_step, self.on_pages_wanted)
             except Exception as error:  # a fault of this process: requests must not be left waiting for ever
                 log.exception("A report from replica %d could not be handled", self.index)
                 reason = f"{type(error).__name__}: {error}"

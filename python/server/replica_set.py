@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from pypto_serving.core.config import EngineConfig
-from pypto_serving.core.errors import EngineError, StartupError
+from pypto_serving.core.errors import ConfigError, EngineError, StartupError
 from pypto_serving.core.logs import LogSettings
 from pypto_serving.core.messages import ResetAnswer, ResetPrefixCache, Start, StartProfile, StopProfile
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.timeline import Recording
 from pypto_serving.server.dispatcher import Dispatcher
+from pypto_serving.server.prefill_broker import PrefillBroker
 from pypto_serving.server.replica import Replica
 from pypto_serving.server.replica_config import ReplicaConfig
 from pypto_serving.server.routing import PrefixAffinity, RoundRobin
@@ -28,6 +29,8 @@ class ReplicaSet:
 
     def __init__(self, command: Sequence[str], engine: EngineConfig, config: ReplicaConfig, folder: Path) -> None:
         placements = config.placements(engine.device)
+        if config.prefill_replicas and engine.swap_space == 0:
+            raise ConfigError("--prefill-replicas needs some --swap-space to pass pages through.")
         self._several = len(placements) > 1
         self._new_router = PrefixAffinity if config.routing_policy == "prefix" else RoundRobin
         self.caches_prefixes = engine.enable_prefix_caching
@@ -39,7 +42,8 @@ class ReplicaSet:
         self.members: list[Replica] = []
         for index, (role, card) in enumerate(placements):
             label = index if self._several else None
-            start = Start(replace(engine, device=card), os.fsencode(folder), LogSettings.current(), label)
+            timeout = config.transfer_timeout if role == "decode" else None
+            start = Start(replace(engine, device=card), os.fsencode(folder), LogSettings.current(), label, timeout)
             self.members.append(Replica(index, role, start, spawn))
 
     async def start(self) -> None:
@@ -53,9 +57,14 @@ class ReplicaSet:
             await asyncio.gather(*loads, return_exceptions=True)
         registrations = [replica.registration for replica in self.members]
         self.registration = min(registrations, key=lambda each: (each.max_model_len, each.num_kv_pages))
-        self.dispatcher = Dispatcher(self.members, self._new_router(), self.registration.max_model_len)
+        prefillers = [replica for replica in self.members if replica.role == "prefill"]
+        self.dispatcher = Dispatcher(
+            self.members[len(prefillers) :], self._new_router(), self.registration.max_model_len
+        )
+        self._broker = PrefillBroker(prefillers, self._new_router(), self.dispatcher)
         for replica in self.members:
-            replica.serve(self.dispatcher, self.registration.max_model_len)
+            replica.on_pages_wanted = partial(self._broker.order, replica)
+            replica.serve(self._broker if replica in prefillers else self.dispatcher, self.registration.max_model_len)
 
     async def close(self) -> None:
         if hasattr(self, "dispatcher"):
@@ -88,6 +97,8 @@ class ReplicaSet:
                 "last_fault": replica.last_fault,
                 "num_kv_pages": replica.registration.num_kv_pages,
                 "num_host_pages": replica.registration.num_host_pages,
+                "free_kv_pages": replica.stats.num_free_pages,
+                "free_host_pages": replica.stats.num_free_host_pages,
             }
             for replica in self.members
         ]
@@ -100,6 +111,7 @@ class ReplicaSet:
             return False
         for replica in self.members:
             self.dispatcher.router.forget(replica)
+            self._broker.router.forget(replica)
         answers = await asyncio.gather(*(replica.worker.ask(ResetPrefixCache(force)) for replica in self.members))
         return all(answer == ResetAnswer(succeeded=True) for answer in answers)
 

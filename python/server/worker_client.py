@@ -25,6 +25,7 @@ from pypto_serving.core.messages import (
     StepOutputs,
     frame,
 )
+from pypto_serving.core.page_receiver import PagesWanted
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.stats import EngineStats
 
@@ -76,9 +77,10 @@ class WorkerClient:
         while not isinstance(report := await self._receive(), Ready):
             if isinstance(report, Failed):
                 raise StartupError(report.reason)
+        self.stats = report.stats
         return report.registration
 
-    async def serve(self, on_step: Callable[[StepOutputs, int], None]) -> str:
+    async def serve(self, on_step: Callable[[StepOutputs, int], None], on_wanted: Callable[[PagesWanted], None]) -> str:
         """Pass on each report, with how many tokens its step computed. Returns why the worker was lost."""
         self._is_loading = False
         while not isinstance(report := await self._receive(), Failed):
@@ -87,6 +89,8 @@ class WorkerClient:
                 if num_tokens:
                     self._seconds_stuck = 0
                 on_step(report, num_tokens)
+            elif isinstance(report, PagesWanted):
+                on_wanted(report)
             elif isinstance(report, Heartbeat):
                 if report.is_waiting:
                     self._seconds_stuck = 0

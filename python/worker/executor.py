@@ -117,7 +117,8 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
 
     def load_weights(self) -> None:
         columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        console = Console(stderr=True)  # elsewhere than on a terminal, the bar would be a stray line in a log
+        with Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal) as progress:
             task = progress.add_task("Loading weights", total=self.facts.weight_bytes)
             weights = load_weights(
                 self._checkpoint,

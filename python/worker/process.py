@@ -25,9 +25,11 @@ from pypto_serving.core.messages import (
     HEARTBEAT_SECONDS,
     LENGTH,
     Abort,
+    CancelTransfer,
     Command,
     Failed,
     Heartbeat,
+    Prefill,
     Ready,
     ResetAnswer,
     ResetPrefixCache,
@@ -88,8 +90,10 @@ def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -
         log_to_stderr(start.log.level, start.log.as_json, **whose)
         threading.Thread(target=_read_commands, args=(stream, commands), daemon=True).start()
         engine = start_engine(start.config, Path(os.fsdecode(start.folder)))
+        if start.transfer_timeout:
+            engine.leave_prompts_to_peers(start.transfer_timeout)
         gc.freeze()  # or each full collection would walk all of torch between two steps
-        reporter.send(frame(Ready(engine.registration)))
+        reporter.send(frame(Ready(engine.registration, engine.stats)))
         _serve(engine, commands, reporter)
     except (EOFError, BrokenPipeError, ConnectionResetError):
         return  # the front process has gone
@@ -114,6 +118,11 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Re
             reporter.has_waited, reporter.is_idle = reporter.has_waited or reporter.is_idle, False
             if isinstance(command, Abort):
                 engine.abort(command.request_id)
+            elif isinstance(command, Prefill):
+                engine.prefill_for_peer(command.request, command.wanted)
+            elif isinstance(command, CancelTransfer):
+                assert engine.receiver is not None
+                engine.receiver.cancel(command.address)
             elif isinstance(command, ResetPrefixCache):
                 reporter.send(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
             elif isinstance(command, StartProfile):
@@ -123,11 +132,13 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Re
             else:
                 engine.add(command)
         outputs, stats = engine.step(), engine.stats
-        if not stats.num_running + stats.num_waiting:  # it is only saving pages
+        if engine.awaits_peer or not stats.num_running + stats.num_waiting:  # with no request, it is saving pages
             reporter.has_waited = True
         report = frame(StepOutputs(outputs, stats))
         if outputs or report != last_report:
             reporter.send(last_report := report)
+        while engine.receiver and engine.receiver.announcements:  # after the outputs, whose tokens they may cover
+            reporter.send(frame(engine.receiver.announcements.pop(0)))
 
 
 def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pypto_serving import LLM, SamplingParams
-from support.faults import faulty_server, wait_until_whole
+from support.faults import faulty_server, wait_until_all_free, wait_until_whole
 
 ENGINE = dict(backend="cpu", dtype="float32", block_size=8, max_model_len=96)
 CROWDED = ["--num-kv-pages", 24, "--max-num-batched-tokens", 16]  # so that prompts are cut and requests swapped
@@ -73,3 +73,20 @@ def test_a_fault_in_a_step_or_a_swap_changes_no_reply(server, undisturbed, phase
     restarts = server.info["replicas"][0]["restarts"]
     assert replies_despite(server, phase, how) == undisturbed
     assert server.info["replicas"][0]["restarts"] > restarts
+
+
+@pytest.fixture(scope="module")
+def split_server(tiny_qwen3, tmp_path_factory):
+    # With room for all and no prefix cache, the only pages that are copied are those of transfers.
+    flags = ["--prefill-replicas", 1, "--decode-replicas", 1, "--no-enable-prefix-caching", "--num-kv-pages", 200]
+    with serve(tiny_qwen3, tmp_path_factory, *flags) as server:
+        yield server
+
+
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize(("phase", "victim"), [("export", 0), ("import", 1)], ids=["sender", "receiver"])
+def test_a_fault_in_a_transfer_changes_no_reply_and_leaks_no_page(split_server, undisturbed, phase, victim, how):
+    before = split_server.metrics(victim)["pypto:worker_losses_total"]
+    assert replies_despite(split_server, phase, how) == undisturbed
+    assert split_server.metrics(victim)["pypto:worker_losses_total"] > before
+    wait_until_all_free(split_server)

@@ -42,6 +42,13 @@ def wait_until_whole(server):
     wait_until(lambda: all(replica["state"] == "ready" for replica in server.info["replicas"]))
 
 
+def wait_until_all_free(server):
+    def is_free(replica):
+        return all(replica[f"free_{kind}_pages"] == replica[f"num_{kind}_pages"] for kind in ("kv", "host"))
+
+    wait_until(lambda: all(map(is_free, server.info["replicas"])), seconds=60)
+
+
 def open_stream(server, prompt, count):
     fields = {"ignore_eos": True, "return_token_ids": True}
     return server.openai.completions.create(model="m", prompt=prompt, max_tokens=count, stream=True, extra_body=fields)

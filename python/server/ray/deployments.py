@@ -16,13 +16,14 @@ from pypto_serving.core.errors import ConfigError
 from pypto_serving.core.logs import log_to_stderr
 from pypto_serving.server.app import create_app
 from pypto_serving.server.async_llm import AsyncLLM
-from pypto_serving.server.config import ServerConfig
+from pypto_serving.server.config import API_KEY_VARIABLE, ServerConfig
 from pypto_serving.server.profiling import make_profile_folder
 from pypto_serving.server.ray.gateway import Gateway, Part
 from pypto_serving.server.ray.router import PrefixRouter, RoutingTicket
 
 _CARDS_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
-_SET_BY_RAY = {
+_SET_ELSEWHERE = {
+    "api_key": f"${API_KEY_VARIABLE}, as Ray logs `args`",
     "host": "http_options",
     "port": "http_options",
     "device": "the NPU resource",
@@ -98,8 +99,8 @@ def build(options: Mapping[str, Any], engine: type[AsyncLLM] = AsyncLLM) -> serv
 def _configs(options: Mapping[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     engine, server = ({field.name for field in fields(table)} for table in (EngineConfig, ServerConfig))
     for name in options:
-        if name in _SET_BY_RAY:
-            raise ConfigError(f"On Ray, `{name}` comes from {_SET_BY_RAY[name]}; take it out of `args`.")
+        if name in _SET_ELSEWHERE:
+            raise ConfigError(f"On Ray, `{name}` comes from {_SET_ELSEWHERE[name]}; take it out of `args`.")
         if name not in engine | server:
             raise ConfigError(f"`args` has {name!r}, which is not an option. Write the flags with underscores.")
     if "model" not in options:
