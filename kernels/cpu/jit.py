@@ -24,7 +24,7 @@ def _cache_folder() -> str:
     # Named for all these sources, as numba notices a change only in the file of the function it loads.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if not root.is_absolute():  # a user with no home; nothing can be written here, so nothing is cached
+    if not root.is_absolute():  # a user with no home: numba then finds this unwritable, and looks elsewhere
         root = Path(os.devnull)
     return str(root / "pypto-serving" / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}")
 
