@@ -1,4 +1,4 @@
-"""Several replicas behind one endpoint, on loopback: routing, throughput, and a soak with faults."""
+"""Several replicas behind one endpoint, on loopback: routing, throughput, failover, and a soak with faults."""
 
 import argparse
 import asyncio
@@ -16,7 +16,7 @@ from pypto_serving.cli.exits import plain_errors
 from pypto_serving.core.errors import ConfigError
 from pypto_serving.core.model_folder import locate_model
 
-PARTS = ("routing", "throughput", "soak", "split-soak")
+PARTS = ("routing", "throughput", "failover", "soak", "split-soak")
 
 
 async def run(part: str, folder: Path, arguments: argparse.Namespace) -> bool:
@@ -24,7 +24,7 @@ async def run(part: str, folder: Path, arguments: argparse.Namespace) -> bool:
         layout = ["--dp", 4] if part == "soak" else ["--prefill-replicas", 2, "--decode-replicas", 2]
         return await soak.run(folder, layout, arguments.requests, arguments.connections)
     write_model(folder, locate_model(arguments.tokenizer, with_weights=False), replicas.CONTEXT)
-    return await (replicas.routing if part == "routing" else replicas.throughput)(folder)
+    return await getattr(replicas, part)(folder)
 
 
 def main() -> None:

@@ -1,12 +1,15 @@
-"""Routing and throughput, on scripted executors that take 20 ms a step."""
+"""Routing, throughput and failover, on scripted executors that take 20 ms a step."""
 
 import asyncio
 import itertools
+import os
 import random
+import signal
 import sys
 import time
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 
@@ -18,6 +21,7 @@ from rig.servers import Server, running
 CONTEXT, PAGE, REPLICAS = 4096, 16, 4
 CONVERSATIONS, USERS, QUESTION, ANSWER = 128, 32, 240, 16
 LEAST_HIT_RATIO, LEAST_SPEED_UP = 2.0, 3.6
+KILLS, MOST_SECONDS_TO_NOTICE = 5, 2.0
 WAVES, PROMPT, OUTPUT = 3, 200, 200
 _GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -92,3 +96,29 @@ async def throughput(folder: Path) -> bool:
         ratios.append(four / one)
         print(f"| {num_slots} | {one:,.0f} | {four:,.0f} | {ratios[-1]:.2f} |", flush=True)
     return min(ratios) >= LEAST_SPEED_UP
+
+
+async def failover(folder: Path) -> bool:
+    """Kills one of two workers in mid-stream. The notice is timed by polling, so it is an upper bound."""
+    notices, pauses = [], []
+    body = {"prompt": random_text(PROMPT, random.Random(0)), "max_tokens": 100, **_GREEDY}
+    async with _serve(folder, "--dp", 2, "--num-kv-pages", 8192, "--routing-policy", "round-robin") as server:
+
+        async def first_replica() -> dict[str, Any]:
+            return dict((await server.get("/server_info"))["replicas"][0])
+
+        for _ in range(KILLS):
+            while (replica := await first_replica())["state"] != "ready":
+                await asyncio.sleep(0.1)
+            streams = asyncio.create_task(server.client.run([Call(body)] * USERS))
+            await asyncio.sleep(1)
+            killed_at = time.perf_counter()
+            os.kill(replica["pid"], signal.SIGKILL)
+            while (await first_replica())["state"] == "ready":
+                await asyncio.sleep(0.005)
+            notices.append(time.perf_counter() - killed_at)
+            if errors := [outcome.error for outcome in await streams if outcome.error]:
+                raise EngineError(f"A stream failed: {errors[0]}")
+            pauses.append(max(gap for outcome in streams.result() for gap in outcome.gaps))
+    print(f"Worst of {KILLS} kills: noticed in {max(notices):.2f} s; the longest pause of a stream {max(pauses):.2f} s")
+    return max(notices) <= MOST_SECONDS_TO_NOTICE

@@ -159,7 +159,7 @@ class _Soak:
 async def run(folder: Path, layout: Sequence[object], num_requests: int, num_connections: int) -> bool:
     write_model(folder)
     command = [Path(sys.executable).with_name("pypto-serve"), "--model", folder, "--load-format", "dummy", *layout]
-    command += ["--backend", "cpu", "--num-kv-pages", 400, "--swap-space", 0.002]  # so tight that requests are swapped
+    command += ["--backend", "cpu", "--num-kv-pages", 160, "--swap-space", 0.002]  # so tight that requests are swapped
     timeout, connector = aiohttp.ClientTimeout(_SECONDS_FOR_A_REPLY), aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
     async with running(command):  # or the first workers would hold a compiler's memory, and their replacements not
         pass

@@ -125,7 +125,9 @@ class Dispatcher:
 
     def _convict(self, culprit: Job, reason: str) -> None:
         verdict = f"Workers were lost {culprit.strikes + 1} times with this request, the last with no other. {reason}"
-        self._fail(culprit, TokenOutput(culprit.request.request_id, [], "error", verdict))
+        for request_id, job in list(self._jobs.items()):
+            if job.listener is culprit.listener:  # its siblings have its prompt, and their caller is about to fail
+                self._fail(job, TokenOutput(request_id, [], "error", verdict))
         for job in list(self._suspects.values()):  # the deaths are explained
             job.strikes = _STRIKES_UNTIL_SUSPECT - 1
             self._hold(job)

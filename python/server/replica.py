@@ -5,17 +5,17 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Literal, Protocol
 
-from pypto_serving.core.errors import StartupError
-from pypto_serving.core.messages import Start, StepOutputs
+from pypto_serving.core.messages import Heartbeat, Start, StepOutputs
 from pypto_serving.core.page_receiver import PagesWanted
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest
 from pypto_serving.core.stats import EngineStats
 from pypto_serving.server.replica_config import Role
 from pypto_serving.server.routing import Candidate, RoundRobin, page_keys
-from pypto_serving.server.worker_client import WorkerClient
+from pypto_serving.server.worker_client import News, WorkerClient
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Employer(Protocol):
         """Its worker has gone, with all that it held."""
 
     def on_change(self) -> None:
-        """A replica has become ready, or has failed to."""
+        """A replica's state may have changed."""
 
 
 class Replica:
@@ -105,17 +105,10 @@ class Replica:
             await self.worker.close()
 
     async def _supervise(self, employer: Employer) -> None:
-        def on_step(report: StepOutputs, num_tokens: int) -> None:
-            if num_tokens:
-                self.on_step(num_tokens)
-            if self._delay_seconds and any(output.finish_reason in ("stop", "length") for output in report.outputs):
-                self._delay_seconds = 0
-            employer.deliver(self, report)
-
         while True:
             started = time.monotonic()
             try:
-                reason = await self.worker.serve(on_step, self.on_pages_wanted)
+                reason = await self.worker.serve(partial(self._on_report, employer))
             except Exception as error:  # a fault of this process: requests must not be left waiting for ever
                 log.exception("A report from replica %d could not be handled", self.index)
                 reason = f"{type(error).__name__}: {error}"
@@ -132,6 +125,18 @@ class Replica:
                 await self._try_restart()
                 employer.on_change()
 
+    def _on_report(self, employer: Employer, report: News) -> None:
+        if isinstance(report, PagesWanted):
+            self.on_pages_wanted(report)
+        elif isinstance(report, Heartbeat):
+            employer.on_change()  # a stall may have ended
+        else:
+            if num_tokens := report.stats.computed_tokens - self.worker.stats.computed_tokens:
+                self.on_step(num_tokens)
+            if self._delay_seconds and any(output.finish_reason in ("stop", "length") for output in report.outputs):
+                self._delay_seconds = 0
+            employer.deliver(self, report)
+
     async def _try_restart(self) -> None:
         delay = self._delay_seconds
         self._delay_seconds = min(max(2 * delay, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
@@ -139,7 +144,7 @@ class Replica:
         await asyncio.sleep(delay)
         try:
             await self.start()
-        except (StartupError, OSError) as error:
+        except Exception as error:  # whatever it is, supervision must go on
             self.last_fault = str(error)
             self.num_failed_starts += 1
             log.error("Replica %d did not restart: %s", self.index, error)

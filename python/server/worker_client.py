@@ -1,6 +1,7 @@
 """The front process's end of one worker process, from its start to its death."""
 
 import asyncio
+import functools
 import os
 import signal
 import socket
@@ -34,8 +35,13 @@ _JITTER_SECONDS = 2 * HEARTBEAT_SECONDS  # an idle worker can seem stuck for thi
 _SILENT_SECONDS = 3  # with no heartbeat, after which a worker counts as stalled
 _SILENT_SECONDS_WHILE_LOADING = 600  # a native library's import or compiler may hold the interpreter for long
 
-# The kernel kills a worker when the thread that started it ends, so that must be one that lasts.
-_spawner = ThreadPoolExecutor(1, "spawn-workers")
+News = StepOutputs | Heartbeat | PagesWanted
+
+
+@functools.cache
+def _spawner(pid: int) -> ThreadPoolExecutor:
+    """The kernel kills a worker when the thread that started it ends, so each process keeps one that lasts."""
+    return ThreadPoolExecutor(1, "spawn-workers")
 
 
 class WorkerClient:
@@ -43,14 +49,15 @@ class WorkerClient:
         self._socket, theirs = socket.socketpair()
         try:
             with theirs:
-                self._process = _spawner.submit(
+                started = _spawner(os.getpid()).submit(
                     subprocess.Popen,
                     [*command, str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     env={**environment, "PYTHONSAFEPATH": "1"},  # import nothing from the current folder
                     start_new_session=True,  # Ctrl-C is for the front process, which then stops the worker
-                ).result()
+                )
+                self._process = started.result()
         except OSError as error:
             self._socket.close()
             raise StartupError(f"Cannot start a worker process: {error.strerror}.") from error
@@ -80,22 +87,19 @@ class WorkerClient:
         self.stats = report.stats
         return report.registration
 
-    async def serve(self, on_step: Callable[[StepOutputs, int], None], on_wanted: Callable[[PagesWanted], None]) -> str:
-        """Pass on each report, with how many tokens its step computed. Returns why the worker was lost."""
+    async def serve(self, on_report: Callable[[News], None]) -> str:
+        """Returns why the worker was lost. `on_report` is called before `stats` takes a step's."""
         self._is_loading = False
         while not isinstance(report := await self._receive(), Failed):
+            if not isinstance(report, News):
+                if not (answer := self._answers.popleft()).done():
+                    answer.set_result(report)
+                continue
+            if self._shows_progress(report):
+                self._seconds_stuck = 0
+            on_report(report)
             if isinstance(report, StepOutputs):
-                num_tokens, self.stats = report.stats.computed_tokens - self.stats.computed_tokens, report.stats
-                if num_tokens:
-                    self._seconds_stuck = 0
-                on_step(report, num_tokens)
-            elif isinstance(report, PagesWanted):
-                on_wanted(report)
-            elif isinstance(report, Heartbeat):
-                if report.is_waiting:
-                    self._seconds_stuck = 0
-            elif not (answer := self._answers.popleft()).done():
-                answer.set_result(report)
+                self.stats = report.stats
         return report.reason
 
     def send(self, command: Command) -> None:
@@ -121,6 +125,11 @@ class WorkerClient:
             self._writer.transport.abort()
         if not self._is_gone:
             await self._reap()
+
+    def _shows_progress(self, report: News) -> bool:
+        if isinstance(report, StepOutputs):
+            return report.stats.computed_tokens > self.stats.computed_tokens
+        return isinstance(report, Heartbeat) and report.is_waiting
 
     async def _receive(self) -> Report:
         try:

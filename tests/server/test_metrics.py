@@ -57,3 +57,17 @@ def test_gauges_and_a_forced_reset_under_load(server):
     assert ["".join(chunk.choices[0].text for chunk in stream) for stream in streams] == ["x" * 399, "x" * 400]
     assert server.http.post("/reset_prefix_cache").status_code == 200
     assert cached_tokens(server, "b" * 33) == 0
+
+
+def test_a_step_that_gives_several_tokens_counts_them_all_and_one_gap(tmp_path):
+    with scripted_server(weightless_model(tmp_path), "--num-speculative-tokens", 4) as server:
+        server.say("x" * 200, seconds_per_step=0.01)
+        assert server.openai.completions.create(model="m", prompt="x" * 9, max_tokens=60).choices[0].text == "x" * 60
+        metrics = {name.removeprefix("pypto:"): value for name, value in server.metrics().items()}
+    accepted = metrics["spec_decode_num_accepted_tokens_total"]
+    assert 0 < accepted <= metrics["spec_decode_num_draft_tokens_total"]
+    assert metrics["generation_tokens_total"] == metrics["request_generation_tokens_sum"] == 60
+    assert metrics["inter_token_latency_seconds_count"] == 59 - accepted
+    assert metrics["inter_token_latency_seconds_sum"] == pytest.approx(
+        59 * metrics["request_time_per_output_token_seconds_sum"]
+    )

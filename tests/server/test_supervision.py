@@ -10,7 +10,7 @@ import pytest
 
 from support.driver import text
 from support.faults import check_reply, faulty_server, has_ended, open_stream, tokens_of, wait_until_whole
-from support.faulty_server import HANGER, KILLER, LATE_KILLER
+from support.faulty_server import HANGER, KILLER, LATE_KILLER, SPOILT
 from support.scripted import solo_tokens
 from support.scripts import weightless_model
 from support.servers import wait_until
@@ -102,6 +102,19 @@ def test_a_request_that_keeps_killing_workers_fails_alone(folder, poison, dp):
         for name, stream in streams.items():
             assert tokens_of(stream) == solo_tokens(text(name, 9), 150)
         assert server.metrics()["pypto:worker_losses_total"] == 3  # so the client did not retry
+
+
+def test_logits_that_are_not_finite_fail_one_request_and_no_worker(folder):
+    with serve(folder) as server:
+        server.pace(0.02)
+        neighbour = open_stream(server, text("a", 9), 200)
+        response = server.http.post("/v1/completions", json={"prompt": [SPOILT, 1]})
+        assert (response.status_code, "not finite" in response.text) == (500, True)
+        server.pace(0)
+        assert tokens_of(neighbour) == solo_tokens(text("a", 9), 200)
+        metrics = server.metrics()
+        assert (metrics["pypto:request_success_total error"], metrics["pypto:worker_losses_total"]) == (1, 0)
+        assert re.search(r"WARNING request id=\w+ .* status=500 .* finish=error .*not finite", server.log)
 
 
 def test_suspects_that_killed_nothing_are_cleared(folder):

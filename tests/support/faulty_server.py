@@ -13,12 +13,14 @@ from dataclasses import replace
 
 from pypto_serving import AsyncLLM, StartupError
 from pypto_serving.core.engine import Engine
+from pypto_serving.core.executor import NOT_FINITE
 from pypto_serving.core.registration import register_model
 from pypto_serving.worker import process
 from support.scripted import ScriptedExecutor
 
 KILLER, HANGER = 301, 302  # a prompt that starts with one of these ends or hangs every worker that computes it
 LATE_KILLER = 303  # and with this, every worker that decodes it for a few steps
+SPOILT = 304  # its logits are not finite
 
 
 def suffer(folder, phase):
@@ -45,7 +47,11 @@ def plant_faults(executor, folder):
             os.kill(os.getpid(), signal.SIGKILL)
         if HANGER in firsts:
             time.sleep(600)
-        return launch(plan)
+        step = launch(plan)
+        if SPOILT in firsts:
+            pairs = zip(plan.sampled, step.tokens, strict=True)
+            step.tokens = [NOT_FINITE if request.token_ids[0] == SPOILT else token for request, token in pairs]
+        return step
 
     def after_starting(method, phase):
         def faulty(*arguments):
