@@ -22,14 +22,15 @@ from pypto_serving.cli.exits import plain_errors
 from pypto_serving.core.errors import ConfigError
 from pypto_serving.model.shape import read_shape
 from rig.floors import Floors
-from rig.machine import NUM_THREADS, Machine, measure_machine
+from rig.machine import NUM_THREADS, Machine, cpu_seconds_of_others, measure_machine
 from rig.rows import MEASURES, MODELS, ROWS, SPARE_MIB, Row
 from rig.servers import running
-from rig.trials import LONG_PROMPT, SLOT_TOKENS, STREAMS, Trials
+from rig.trials import LONG_PROMPT, OUTPUT, PROMPT, SLOT_TOKENS, STREAMS, Trials
 
 OURS = "pypto-serving"
 PEER_SETTINGS = {"defaults": [], "-fa off": ["-fa", "off", "--cache-ram", "0"]}
 MIB = 1 << 20
+MOST_DISTURBANCE = 0.05  # of a core
 
 
 class Comparison:
@@ -90,10 +91,10 @@ class Comparison:
                 if measure.trial and (name in measures or (name == "streams" and "memory" in measures)):
                     note(name, await measure.trial(trials))
                 elif name == "memory" and name in measures:
-                    note(name, sum(process.memory_info().rss for process in server.processes()) / MIB)
+                    note(name, trials.peak_resident_bytes / MIB)
                     if who == OURS:
                         info = await server.get("/server_info")
-                        kv_bytes = trials.computed_tokens * info["page_bytes"] / info["block_size"]
+                        kv_bytes = STREAMS * (PROMPT + OUTPUT) * info["page_bytes"] / info["block_size"]
                         self._needed_mib[model] = (info["memory"]["weight_bytes"] + kv_bytes) / MIB
 
     def _cells(self, row: Row, machine: Machine) -> list[str]:
@@ -165,16 +166,22 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server of the moment is stopped too
     with plain_errors(parser.prog):
         rows, started = _chosen_rows(arguments), time.perf_counter()
+        os.environ["OMP_NUM_THREADS"] = str(NUM_THREADS)  # ours reads this; llama.cpp is given -t
+        others = cpu_seconds_of_others()
         comparison, machine = Comparison(arguments, rows), measure_machine()
         for model in dict.fromkeys(row.model for row in rows):
             asyncio.run(comparison.run(model))
         machine = machine.best(measure_machine())
+        seconds = time.perf_counter() - started
+        disturbance = max(cpu_seconds_of_others() - others, 0) / seconds
         comparison.print_table(machine)
         print(
             f"\n{NUM_THREADS} threads read {machine.bytes_per_second / 1e9:.1f} GB/s and compute "
             f"{machine.flops / 1e9:.0f} GFLOP/s in fp32. Median of {arguments.repeats}; "
-            f"the run took {time.perf_counter() - started:.0f} s."
+            f"the run took {seconds:.0f} s, and other processes used {disturbance:.1%} of a core."
         )
+        if disturbance > MOST_DISTURBANCE:
+            raise SystemExit("The machine was busy, which slows llama.cpp most: these ratios do not count.")
 
 
 if __name__ == "__main__":

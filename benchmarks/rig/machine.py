@@ -13,11 +13,12 @@ from typing import Any
 
 import numba
 import numpy as np
+import psutil
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-NUM_THREADS = len(os.sched_getaffinity(0))
+NUM_THREADS = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
 
 _FLOAT, _INDEX = ir.FloatType(), ir.IntType(64)
 _LINE = 16  # floats in a cache line
@@ -35,6 +36,13 @@ class Machine:
 
 def measure_machine() -> Machine:
     return Machine(_read_rate(), _multiply_add_rate())
+
+
+def cpu_seconds_of_others() -> float:
+    """Rises while anything but this process and its ended children is running."""
+    machine, own = psutil.cpu_times(), os.times()
+    busy: float = machine.user + machine.nice + machine.system
+    return busy - own.user - own.system - own.children_user - own.children_system
 
 
 def _read_rate() -> float:

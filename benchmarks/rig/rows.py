@@ -30,19 +30,19 @@ MEASURES = {
     "first": Measure(
         f"first token at {PROMPT}", "s", Trials.first_token_seconds, lambda floors: floors.prefill_seconds(PROMPT)
     ),
-    "long": Measure(
-        f"first token at {LONG_PROMPT:,}",
-        "s",
-        Trials.long_first_token_seconds,
-        lambda floors: floors.prefill_seconds(LONG_PROMPT),
-    ),
     "streams": Measure(
         f"{STREAMS} streams",
         "tok/s",
         Trials.wave_rate,
         lambda floors: STREAMS * OUTPUT / floors.wave_seconds(STREAMS, PROMPT, OUTPUT),
     ),
-    "memory": Measure("resident memory", "MiB"),
+    "memory": Measure(f"peak resident memory with {STREAMS} streams", "MiB"),
+    "long": Measure(
+        f"first token at {LONG_PROMPT:,}",
+        "s",
+        Trials.long_first_token_seconds,
+        lambda floors: floors.prefill_seconds(LONG_PROMPT),
+    ),
     "pause": Measure(
         f"longest pause while {STREAMS} arrive",
         "s",

@@ -24,7 +24,7 @@ class Trials:
         self._server = server
         self._rng = random.Random(seed)
         self._first_ids = self._rng.sample(_ORDINARY_IDS, 1000)
-        self.computed_tokens = 0
+        self.peak_resident_bytes = 0  # during the wave
 
     async def start_seconds(self) -> float:
         outcome = await self._complete(4, 1)
@@ -44,8 +44,13 @@ class Trials:
         return (await self._complete(LONG_PROMPT, 1)).first_token_seconds
 
     async def wave_rate(self) -> float:
-        started = time.perf_counter()
-        await asyncio.gather(*(self._complete(PROMPT, OUTPUT) for _ in range(STREAMS)))
+        processes, started = self._server.processes(), time.perf_counter()
+        wave = asyncio.gather(*(self._complete(PROMPT, OUTPUT) for _ in range(STREAMS)))
+        while not wave.done():
+            await asyncio.wait([wave], timeout=0.25)
+            resident = sum(process.memory_info().rss for process in processes)
+            self.peak_resident_bytes = max(self.peak_resident_bytes, resident)
+        wave.result()
         return STREAMS * OUTPUT / (time.perf_counter() - started)
 
     async def longest_pause_seconds(self) -> float:
@@ -80,7 +85,6 @@ class Trials:
         usage = outcome.usage
         if not usage or (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) != (prompt, output, 0):
             raise EngineError(f"Asked for {prompt} uncached tokens in and {output} out, but got {usage}.")
-        self.computed_tokens += prompt + output - 1
         return outcome
 
 

@@ -32,7 +32,7 @@ _SPINS_BEFORE_YIELDING = 2000
 
 
 class _Thread(NamedTuple):
-    count: int  # of all threads
+    team_size: int
     spare: int  # room for one job's outputs
 
 
@@ -77,7 +77,7 @@ def _product(
         first, end = block * rows // blocks, (block + 1) * rows // blocks
         source, target = x + 4 * first * x_width, y + 4 * (first * y_width + panel * PANEL)
         # Jobs are equal, so the threads mostly take them in turn.
-        upcoming = panel_address(matrix, (job + thread.count) % panels, depth)
+        upcoming = panel_address(matrix, (job + thread.team_size) % panels, depth)
         following = panel_address(up, panel, depth) if up else upcoming
         linear(source, x_width, end - first, depth, matrix, panel, following, target, y_width, add)
         if up:

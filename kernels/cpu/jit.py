@@ -1,13 +1,12 @@
-"""How the CPU kernels are compiled, for which vector width, and where the code is kept."""
+"""How the CPU kernels are compiled, and for which vector width."""
 
-import hashlib
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.registry import cpu_target
+
+from pypto_serving.kernels.cpu import code_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,18 +17,6 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # fl
 TILE_ROWS = 6
 TILE_VECTORS = 4 if _FEATURES & {"+avx512f", "+neon"} else 2
 PANEL = LANES * TILE_VECTORS  # output columns in a tile
-
-
-def _cache_folder() -> str:
-    # Named for all these sources, as numba notices a change only in the file of the function it loads.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if not root.is_absolute():  # a user with no home: numba then finds this unwritable, and looks elsewhere
-        root = Path(os.devnull)
-    return str(root / "pypto-serving" / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}")
-
-
-_CACHE_FOLDER = _cache_folder()
 
 
 def compiled(function: F) -> F:
@@ -45,7 +32,7 @@ def reduction(function: F) -> F:
 
 def entry_point(function: F) -> F:
     """Called from Python, without the GIL. Its code, with all that it calls, is cached on disk."""
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(code_cache.FOLDER)
     try:
         return cast(F, numba.njit(error_model="numpy", nogil=True, cache=True)(function))
     except RuntimeError:  # there is nowhere to write

@@ -34,7 +34,7 @@ class EngineConfig:
         "auto", "Type of weights and KV. `auto` is bfloat16, the kernels' type, but float32 for torch on the CPU."
     )
     quantization: Literal["w8a8"] | None = option(
-        None, "Round the layers' weights to int8 at load, and their inputs at each step. It nearly halves the weights."
+        None, "Round the layers' weights to int8 at load, which nearly halves them, and on the NPU their inputs too."
     )
     enforce_eager: bool = option(False, "On a card, launch every kernel from the host instead of replaying graphs.")
 

@@ -119,7 +119,8 @@ class Engine:
     def _step(self) -> list[TokenOutput]:
         self._take_compiled()
         now, max_tokens = self._clock.monotonic(), self._executor.limits.max_num_batched_tokens
-        budget = StepBudget(max_tokens, self._max_step_seconds, self._cost, self.scheduler.running)
+        max_chunk = self._config.long_prefill_token_threshold
+        budget = StepBudget(max_tokens, max_chunk, self._max_step_seconds, self._cost, self.scheduler.running)
         plan = self.scheduler.plan(now, budget)
         has_drafts = self._speculator.add_drafts(plan, budget)
         if self._in_flight is None:

@@ -18,30 +18,39 @@ _WARM_UP_SPANS = ((0, 1), (0, 1), (0, 48), (2048, 1), (2048, 16))  # (context, t
 
 
 class StepBudget:
-    """`num_tokens` is the hard cap. `max_seconds` binds only if some of `running` are decoding; 0 never does."""
+    """`num_tokens` is the hard cap. `max_seconds` binds only if some of `running` are decoding; 0 never does.
 
-    def __init__(self, num_tokens: int, max_seconds: float, cost: StepCost, running: Sequence[Request]) -> None:
+    A request that may take only `max_chunk` of the tokens may take only that share of the time.
+    """
+
+    def __init__(
+        self, num_tokens: int, max_chunk: int, max_seconds: float, cost: StepCost, running: Sequence[Request]
+    ) -> None:
         self.num_tokens = num_tokens
+        self._share = min(max_chunk / num_tokens, 1) or 1
+        self._spent = 0.0
         self._max_seconds = max_seconds
         self._cost = cost
         # Read before planning advances the requests.
         self._contexts = [request.num_computed for request in running if request.is_decoding] if max_seconds else []
 
     def __bool__(self) -> bool:
-        return self.num_tokens > 0 and self._seconds > 0
+        return self.num_tokens > 0 and self._seconds > self._spent
 
     def take(self, context: int, wanted: int) -> int:
         """Spend on up to `wanted` tokens that follow `context` others; returns how many."""
         count = min(wanted, self.num_tokens)
-        if self._seconds <= 0:
+        if not self:
             return 0
         if count and self._seconds < math.inf:
 
             def seconds(count: int) -> float:
                 return self._cost.seconds((0, count, count == wanted, context, count * (context + count // 2)))
 
-            affordable = bisect_right(range(1, count + 1), self._seconds, key=seconds)
-            self._seconds = self._seconds - seconds(count) if affordable == count else 0
+            left = self._seconds - self._spent
+            allowed = min(left, self._share * self._seconds)
+            affordable = bisect_right(range(1, count + 1), allowed, key=seconds)
+            self._spent += seconds(count) if affordable == count else allowed if allowed < left else math.inf
             count = max(affordable, 1)
         self.num_tokens -= count
         return count

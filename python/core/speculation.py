@@ -3,6 +3,7 @@
 A draft is kept only if it is the very token that the sampler then draws, so drafts never change a reply.
 """
 
+import logging
 from array import array
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -11,6 +12,8 @@ from pypto_serving.core.pacing import StepBudget
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.request import Request
 from pypto_serving.core.step_cost import StepCost, work_of
+
+log = logging.getLogger(__name__)
 
 _MATCH_LENGTHS = (2, 4, 8)
 _TOKEN_BYTES = array("i").itemsize
@@ -66,6 +69,10 @@ class Lookup:
 
 class Speculator:
     def __init__(self, most_drafts: int, max_samples: int, block_size: int, cost: StepCost) -> None:
+        if most_drafts > (room := min(max_samples, block_size) - 1):
+            log.warning(
+                "--max-num-seqs and --block-size leave room for %d speculative tokens, not %d", room, most_drafts
+            )
         self._most_drafts = most_drafts
         self._max_samples = max_samples
         self._block_size = block_size

@@ -4,18 +4,22 @@ import logging
 import math
 import queue
 import threading
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.plan import Chunk, StepPlan
+from pypto_serving.kernels.cpu import code_cache
 from pypto_serving.kernels.cpu.forward import new_counters, run_forward
 from pypto_serving.kernels.cpu.jit import LANES, PANEL
 from pypto_serving.kernels.cpu.layout import CACHE_SLACK_BYTES, Buffers, Cache, Model, pack_in_place, padded
-from pypto_serving.model.batch import Batch
+from pypto_serving.model.batch import Batch, build_batch
 from pypto_serving.model.weights import LayerWeights
-from pypto_serving.worker.executor import DeviceExecutor, Prediction
+from pypto_serving.worker.executor import DeviceExecutor, DeviceStep, Prediction
 from pypto_serving.worker.host_device import HostDevice
 
 log = logging.getLogger(__name__)
@@ -31,7 +35,8 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
         return "the compiled kernels on cpu"
 
     def compile(self) -> None:
-        log.info("Compiling the CPU kernels, unless they are cached from an earlier start")
+        log.info("Compiling the CPU kernels, unless they are cached in %s", code_cache.FOLDER.parent)
+        code_cache.discard_unsealed()
         shape, weights = self.shape, self.model.weights
         self._kept: list[torch.Tensor] = [self.model.cos, self.model.sin]  # the kernels hold only addresses
         self._layers = np.array([self._layer_addresses(layer) for layer in weights.layers], np.int64)
@@ -46,7 +51,7 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
             block_size=self.limits.block_size,
             embedding=embedding,
             final_norm=self._gain(weights.final_norm),
-            head=embedding if shape.tied_head else self._packed(weights.head),
+            head=embedding if weights.head is weights.embedding else self._packed(weights.head),
             cos=self.model.cos.data_ptr(),
             sin=self.model.sin.data_ptr(),
         )
@@ -60,7 +65,11 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
         )
         rows = self.limits.max_num_batched_tokens
         self._buffers = [self._keep(self.device.allocate((rows, padded(width)), torch.float32)) for width in widths]
-        self._inboxes = [queue.SimpleQueue[Any]() for _ in range(torch.get_num_threads() - 1)]
+        # The first call compiles. It runs alone: after a Ctrl-C, a helper would go on to read weights that are gone.
+        self._inboxes: list[queue.SimpleQueue[Any]] = []
+        self.forward(build_batch([Chunk(0, [0], array("i", [0]), True)], self.limits.block_size), self.new_cache(1, 1))
+        code_cache.seal()
+        self._inboxes = [queue.SimpleQueue() for _ in range(torch.get_num_threads() - 1)]
         for inbox in self._inboxes:
             threading.Thread(target=_help, args=(inbox,), name="cpu-kernels", daemon=True).start()
 
@@ -73,6 +82,12 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
         # Every layer uses the same buffers, so one shows the peak; a second lets nothing grow unseen.
         self.rehearse(widest, min(self.shape.num_layers, 2))
         self.rehearse(deepest, num_layers=1)
+
+    def launch(self, plan: StepPlan) -> DeviceStep:
+        with _one_torch_thread():
+            step = super().launch(plan)
+        step.sample = _one_torch_thread()(step.sample)  # type: ignore[method-assign]
+        return step
 
     def forward(self, batch: Batch, cache: torch.Tensor) -> Prediction:
         logits = np.empty((len(batch.sample_rows), padded(self.shape.vocab_size)), np.float32)
@@ -132,6 +147,17 @@ class CpuExecutor(DeviceExecutor[HostDevice]):
     def _keep(self, tensor: torch.Tensor) -> int:
         self._kept.append(tensor)
         return tensor.data_ptr()
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Sampling is many small operations. A team of torch's would wait for a core at each, and spin on ours after."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def _whole_panels(rows: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,17 @@ def test_steps_stay_within_the_limit_from_the_first_and_use_most_of_it(monkeypat
     assert sum(times) / len(times) > 110
 
 
+def test_the_long_prefill_threshold_leaves_time_for_a_short_prompt(monkeypatch):
+    driver = Timed(monkeypatch, max_step_ms=150, long_prefill_token_threshold=128)
+    driver.add(text("s", 4), 100)
+    driver.step(5)
+    driver.add(text("a", 400))
+    driver.step()
+    short = driver.add(text("b", 5))
+    driver.step()
+    assert short in driver.reasons
+
+
 def test_zero_turns_it_off(monkeypatch):
     assert max(Timed(monkeypatch, max_step_ms=0).arrive_beside_a_stream("a")) > 256 * MS_PER_TOKEN
 

@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from pypto_serving import LLM, EngineConfig, SamplingParams
 from pypto_serving.core.plan import Chunk
+from pypto_serving.kernels.cpu import code_cache
 from pypto_serving.model.batch import build_batch
 from pypto_serving.model.quantization import quantize_rows
 from pypto_serving.worker.backends import create_executor
@@ -136,6 +137,18 @@ def test_real_weights_give_transformers_greedy_text():
         (reply,) = llm.generate("The three longest rivers in Europe are", SamplingParams(max_tokens=32, temperature=0))
     logits = reference_logits(load_reference(SMOLLM2), reply.prompt_token_ids + reply.token_ids[:-1])
     assert logits[len(reply.prompt_token_ids) - 1 :].argmax(-1).tolist() == reply.token_ids
+
+
+def test_damaged_or_unfinished_code_is_discarded_and_the_rest_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(code_cache, "FOLDER", tmp_path)
+    (folder := tmp_path / "kernels").mkdir()
+    for name in ("sound.nbc", "flipped.nbc", "emptied.nbi"):
+        (folder / name).write_text(name)
+    code_cache.seal()
+    for name, content in {"flipped.nbc": "flopped.nbc", "emptied.nbi": "", "unfinished.nbc": "half"}.items():
+        (folder / name).write_text(content)
+    code_cache.discard_unsealed()
+    assert [path.name for path in folder.glob("*.nb?")] == ["sound.nbc"]
 
 
 @pytest.mark.slow
