@@ -56,7 +56,7 @@ class PageLink:
         self._job = _threads.submit(write)
         return self._job
 
-    def read(self, pages: Sequence[memoryview], on_page: Callable[[], None]) -> Future[None]:
+    def read(self, pages: Sequence[memoryview], on_page: Callable[[], object]) -> Future[None]:
         """Fill the first of `pages`, and more while they keep coming: waiting would tie up scarce host pages."""
 
         def read() -> None:
