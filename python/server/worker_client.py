@@ -84,12 +84,13 @@ class WorkerClient:
         while not isinstance(report := await self._receive(), Ready):
             if isinstance(report, Failed):
                 raise StartupError(report.reason)
+        self._watchdog.cancel()  # its heartbeats go unread while the other replicas load
         self.stats = report.stats
         return report.registration
 
     async def serve(self, on_report: Callable[[News], None]) -> str:
         """Returns why the worker was lost. `on_report` is called before `stats` takes a step's."""
-        self._is_loading = False
+        self._is_loading, self._watchdog = False, asyncio.create_task(self._watch())
         while not isinstance(report := await self._receive(), Failed):
             if not isinstance(report, News):
                 if not (answer := self._answers.popleft()).done():
@@ -141,7 +142,7 @@ class WorkerClient:
         return report
 
     async def _explain_exit(self) -> str:
-        if (code := await self._wait_for_exit(HEARTBEAT_SECONDS)) is None:
+        if (code := await self._wait_for_exit(1)) is None:
             return "The worker process closed its socket."
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         hint = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""

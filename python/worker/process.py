@@ -54,6 +54,10 @@ def _start_engine(config: EngineConfig, folder: Path) -> Engine:
     return start_engine(config, folder)
 
 
+class _FrontGoneError(Exception):
+    """Its own kind, so that an EOFError or a broken pipe from anywhere else is reported as the fault it is."""
+
+
 class _Reporter:
     """The worker's voice. A side thread adds heartbeats."""
 
@@ -65,11 +69,14 @@ class _Reporter:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def send(self, framed: bytes) -> None:
-        with self._lock:
-            self._connection.sendall(framed)
+        try:
+            with self._lock:
+                self._connection.sendall(framed)
+        except ConnectionError as error:
+            raise _FrontGoneError from error
 
     def _beat(self) -> None:
-        with suppress(OSError):
+        with suppress(_FrontGoneError):
             while True:
                 heartbeat, self.has_waited = Heartbeat(self.is_idle or self.has_waited), False
                 self.send(frame(heartbeat))
@@ -95,14 +102,14 @@ def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -
         gc.freeze()  # or each full collection would walk all of torch between two steps
         reporter.send(frame(Ready(engine.registration, engine.stats)))
         _serve(engine, commands, reporter)
-    except (EOFError, BrokenPipeError, ConnectionResetError):
-        return  # the front process has gone
+    except _FrontGoneError:
+        return
     except Exception as error:
         expected = isinstance(error, StartupError)
         if not expected:
             log.exception("The worker failed")
         reason = str(error) if expected else f"{type(error).__name__}: {error}"
-        with suppress(OSError):
+        with suppress(_FrontGoneError):
             reporter.send(frame(Failed(reason.encode(errors="backslashreplace").decode())))
         sys.exit(1)
     finally:
@@ -144,7 +151,7 @@ def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Re
 def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> None:
     decoder = msgspec.msgpack.Decoder(Command)
     try:
-        with suppress(EOFError, OSError):
+        with suppress(_FrontGoneError):
             while True:
                 commands.put(decoder.decode(_receive(stream)))
     except Exception:
@@ -156,10 +163,14 @@ def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> 
 
 
 def _receive(stream: BinaryIO) -> bytes:
-    header = stream.read(LENGTH.size)
-    if len(header) < LENGTH.size:
-        raise EOFError
-    return stream.read(LENGTH.unpack(header)[0])
+    return _read_exactly(stream, LENGTH.unpack(_read_exactly(stream, LENGTH.size))[0])
+
+
+def _read_exactly(stream: BinaryIO, count: int) -> bytes:
+    with suppress(ConnectionError):
+        if len(data := stream.read(count)) == count:
+            return data
+    raise _FrontGoneError
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_a_crash_is_only_a_pause_and_its_cause_is_kept(folder):
         with server.fault("decode", "raise"):
             check_reply(server, text("a", 9), 30)
         (replica,), metrics = server.info["replicas"], server.metrics()
-        assert (replica["restarts"], replica["last_fault"]) == (1, "RuntimeError: the real cause")
+        assert (replica["restarts"], replica["last_fault"]) == (1, "EOFError: the real cause")
         assert metrics["pypto:worker_losses_total"] == metrics["pypto:requests_interrupted_total"] == 1
         assert (metrics["pypto:prompt_tokens_total"], metrics["pypto:generation_tokens_total"]) == (9, 30)
         assert metrics["pypto:prefix_cache_queries_total"] >= 2 * 9  # totals outlive a worker

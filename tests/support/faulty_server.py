@@ -28,7 +28,7 @@ def suffer(folder, phase):
     with suppress(FileNotFoundError):
         how = (folder / f"{phase}.fault").rename(folder / f"{phase}.struck").read_text()
         if how == "raise":
-            raise RuntimeError("the real cause")
+            raise EOFError("the real cause")
         time.sleep(600) if how == "hang" else os.kill(os.getpid(), getattr(signal, how))
 
 
