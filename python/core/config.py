@@ -31,7 +31,7 @@ class EngineConfig:
     device: int = option(0, "Which card to use.", at_least=0)
     kernels: Literal["auto", "torch"] = option("auto", "`torch` runs the plain decoder in place of the kernels.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "Type of weights and KV. `auto` is bfloat16, the kernels' type, but float32 for torch on the CPU."
+        "auto", "Type of weights and KV. `auto` is bfloat16, the kernels' type, but float32 for `torch` on the CPU."
     )
     quantization: Literal["w8a8"] | None = option(
         None, "Round the layers' weights to int8 at load, which nearly halves them, and on the NPU their inputs too."
