@@ -1,10 +1,12 @@
 """The example config on a real local Ray, with CPU workers standing on its `NPU` resource."""
 
 import importlib.util
+import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -13,6 +15,7 @@ import psutil
 import pytest
 
 from pypto_serving import ConfigError
+from support.checkpoints import load_reference, reference_greedy
 from support.driver import text
 from support.faults import check_reply, has_ended, open_stream, tokens_of, write_whole
 from support.local_ray import isolated, local_ray
@@ -34,20 +37,18 @@ def test_the_rest_of_this_file_with_only_loopback():
     assert run.returncode == 0
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@contextmanager
+def deployed(folder, import_path=None, **options):
     if CAN_ISOLATE:
         pytest.skip("run inside a network namespace, by the first test")
     import yaml
 
-    folder = weightless_model(tmp_path_factory.mktemp("model"))
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     config = yaml.safe_load((ROOT / "examples/deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
-    assert application["import_path"] == "pypto_serving.server.ray:build"
-    config["http_options"]["port"], application["import_path"] = port, "support.local_ray:build_faulty"
-    application["args"] |= {"model": str(folder), "served_model_name": "m", "load_format": "dummy", "backend": "cpu"}
+    config["http_options"]["port"], application["import_path"] = port, import_path or application["import_path"]
+    application["args"] |= {"model": str(folder), "served_model_name": "m", "backend": "cpu", **options}
     quick = {"target_ongoing_requests": 8, "upscale_delay_s": 1, "metrics_interval_s": 1, "look_back_period_s": 2}
     application["deployments"][0]["autoscaling_config"] |= quick | {"max_replicas": 3}
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
@@ -65,6 +66,13 @@ def server(tmp_path_factory):
     wait_until(lambda: all(map(has_ended, pids)))
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = weightless_model(tmp_path_factory.mktemp("model"))
+    with deployed(folder, "support.local_ray:build_faulty", load_format="dummy") as server:
+        yield server
+
+
 def wait_for_workers(server, count):
     def workers():
         assert server.process.poll() is None, server.log
@@ -80,6 +88,13 @@ def wait_for_workers(server, count):
 
 def running(server):
     return server.metrics()["pypto:num_requests_running"]
+
+
+def test_the_examples_own_application_streams_what_transformers_computes(tiny_qwen3, tmp_path):
+    with deployed(shutil.copytree(tiny_qwen3, tmp_path / "model"), dtype="float32") as server:
+        fields = dict(max_tokens=8, temperature=0, extra_body={"ignore_eos": True, "return_token_ids": True})
+        tokens = tokens_of(server.openai.completions.create(model="m", prompt=[64, 65], stream=True, **fields))
+    assert tokens == reference_greedy(load_reference(tiny_qwen3), [64, 65], 8)
 
 
 def test_each_replica_has_its_own_card_and_streams_to_the_openai_client(server):

@@ -42,10 +42,10 @@ def local_ray(num_cards):
 
 
 def build_faulty(options):
-    from pypto_serving.server.ray import build
+    from pypto_serving.server.ray.deployments import build_on
     from support.faulty_server import FaultyLLM
 
-    return build(options, FaultyLLM)
+    return build_on(FaultyLLM, options)
 
 
 if __name__ == "__main__":

@@ -82,8 +82,13 @@ class Model:
             await self._llm.close()
 
 
-def build(options: Mapping[str, Any], engine: type[AsyncLLM] = AsyncLLM) -> serve.Application:
-    """`options` are the flags of `pypto-serve`, with underscores. A Serve config may override the settings below."""
+def build(options: Mapping[str, Any]) -> serve.Application:
+    """`options` are the flags of `pypto-serve`, with underscores. Ray allows a builder no other parameter."""
+    return build_on(AsyncLLM, options)
+
+
+def build_on(engine: type[AsyncLLM], options: Mapping[str, Any]) -> serve.Application:
+    """A Serve config may override these settings."""
     engine_config, config = _configs(options)
     needs_cards = engine_config.backend != "cpu" and engine_config.platform != "a2a3sim"
     model = serve.deployment(
