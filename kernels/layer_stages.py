@@ -3,6 +3,7 @@
 The residual stream stays in fp32: some models carry outliers so large that bf16 would drop what a layer adds to them.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -11,8 +12,9 @@ from pypto_lib.dsl import BF16, FP32, Scalar, Tensor, pypto
 from pypto_lib.linear import Matrix, Operand, Panel, panels_and_rows
 from pypto_lib.lookup import put_rows
 from pypto_lib.norm import norm_for_matmul, rms_norm
-from pypto_lib.rope import rotate_heads
-from pypto_lib.rows import VECTOR_TILE_ELEMENTS, RowTile, merge_vector_tasks, row_tiles, tile_columns, tile_whole_rows
+from pypto_lib.rope import rotate_heads, rotate_token
+from pypto_lib.rows import VECTOR_TILE_ELEMENTS, RowTile, merge_vector_tasks, one_task, row_tiles, tile_columns, tile_whole_rows
+from pypto_lib.token_attention import TokenAttention
 from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.kernels.tiles import EPILOGUE_ROWS, ROPE_HEADS, ROW_TASKS
 
@@ -21,6 +23,7 @@ from pypto_serving.kernels.tiles import EPILOGUE_ROWS, ROPE_HEADS, ROW_TASKS
 class LayerStages:
     shape: KernelShape
     tiles: MatmulTiles
+    norm_rows: int
     args: SimpleNamespace  # the program's tensors
     tokens: Scalar
     layer: Scalar  # within the launch
@@ -45,6 +48,41 @@ class LayerStages:
             v = pypto.cast(rows.columns(projected, shape.q_width + shape.kv_width, shape.kv_width), BF16)
             put_rows(args.values, args.slots, rows.trim(v), slot_rows)
 
+    def before_token_attention(self, attention: TokenAttention) -> None:
+        """The same for a few tokens, each on its own, which makes far fewer tasks. Queries go to `diagonals`."""
+        shape, args = self.shape, self.args
+        normed = self._normalise("input_norm", args.hidden, args.input_norm)
+        qkv = self._matrix(args.qkv, args.qkv_scale, shape.qkv_width)
+        # These buckets take one tile of tokens, so no second iteration can race for the product's memory.
+        for rows in row_tiles(self.tokens, self.tiles.rows, "project_qkv", after_barrier=True):
+            product = qkv.product(normed.values, rows, self.tiles, Panel(0, qkv.width))
+            for index in pypto.loop(rows.valid, name="rotate", idx_name="rotate_index"):
+                self._finish_token(attention, qkv, normed, product, RowTile(index, 1, 1))
+
+    def _finish_token(
+        self, attention: TokenAttention, qkv: Matrix, normed: Operand, product: Tensor, row: RowTile
+    ) -> None:
+        shape, args = self.shape, self.args
+        slot_row = replace(row, start=self.layer * args.hidden.shape[0] + row.start)
+
+        def part(first: int, width: int) -> Tensor:
+            tile_whole_rows(1, width)
+            return qkv.rescale(row.read(product, first, width), normed, row, first)
+
+        def rotated(first: int, width: int, gains: Tensor) -> Tensor:
+            x, gain = part(first, width), self._gain(gains) if shape.qk_norm else None
+            return rotate_token(x, row.read(args.cos), row.read(args.sin), gain, shape.eps)
+
+        merge_vector_tasks(1)
+        with one_task():
+            attention.write_diagonal(rotated(0, shape.q_width, args.q_norm), row.start, args.diagonals)
+        with one_task():
+            key = pypto.cast(rotated(shape.q_width, shape.kv_width, args.k_norm), BF16)
+            put_rows(args.keys, args.slots, pypto.reshape(key, [1, shape.kv_width]), slot_row)
+        with one_task():
+            value = pypto.cast(part(shape.q_width + shape.kv_width, shape.kv_width), BF16)
+            put_rows(args.values, args.slots, value, slot_row)
+
     def after_attention(self) -> None:
         """Add the attention's projection and then the MLP to the residual stream."""
         shape, args = self.shape, self.args
@@ -56,11 +94,11 @@ class LayerStages:
 
     def _normalise(self, name: str, x: Tensor, gains: Tensor) -> Operand:
         normed = self._codes if self.shape.quantized else Operand(self.args.normed)
-        for rows in row_tiles(self.tokens, self.tiles.rows, name, after_barrier=True):
+        for rows in row_tiles(self.tokens, self.norm_rows, name, after_barrier=True):
             merge_vector_tasks(-(-rows.size // ROW_TASKS))
             if self.shape.quantized:
                 tile_whole_rows(rows.size, x.shape[1])
-                normed.quantize_from(rms_norm(rows.read(x), self._gain(gains), self.shape.eps), rows)
+                normed.quantize_from(rms_norm(rows.read(x), None, self.shape.eps), rows)  # the gain is in the weights
             else:
                 rows.write(norm_for_matmul(rows.read(x), self._gain(gains), self.shape.eps), normed.values)
         return normed
@@ -68,10 +106,11 @@ class LayerStages:
     def _operand(self, name: str, x: Tensor) -> Operand:
         if not self.shape.quantized:
             return Operand(x)
-        for rows in row_tiles(self.tokens, self.tiles.rows, f"quantize_{name}", after_barrier=True):
+        for rows in row_tiles(self.tokens, self.norm_rows, f"quantize_{name}", after_barrier=True):
             merge_vector_tasks(-(-rows.size // ROW_TASKS))
             tile_columns(rows.size, min(x.shape[1], VECTOR_TILE_ELEMENTS))
-            self._codes.quantize_from(pypto.cast(rows.read(x), FP32), rows)
+            with one_task() if rows.size == 1 else nullcontext():
+                self._codes.quantize_from(pypto.cast(rows.read(x), FP32), rows)
         return self._codes
 
     def _add_product(self, name: str, x: Operand, matrix: Matrix, residual: Tensor, total: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Consecutive decoder layers in one launch, for packed chunks over each request's cached context."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +31,7 @@ class LayersProgram(Program):
         heads, page = Heads(shape.kv_heads, shape.heads // shape.kv_heads, shape.head_dim), shape.page_size
 
         def pages(keys: int) -> int:
-            return max(1, min(MAX_BLOCK_PAGES, keys // page))
+            return min(keys // page, max(MAX_BLOCK_PAGES, keys // 128))
 
         self.token_attention = TokenAttention(heads, page, pages(bucket.token_block), bucket.task_pages)
         self.chunk_attention = (
@@ -44,7 +45,12 @@ class LayersProgram(Program):
             "head_selector": self.token_attention.head_selector(),
             "length_mask": self.token_attention.length_mask(),
             "causal_mask": self.chunk_attention.causal_mask() if self.chunk_attention else torch.zeros(1, 1),
+            "diagonals": torch.zeros(self._diagonals_shape, dtype=torch.bfloat16),
         }
+
+    @property
+    def _diagonals_shape(self) -> tuple[int, int]:
+        return (1, 1) if self.chunk_attention else (self.bucket.matmul.rows * self.shape.heads, self.shape.kv_width)
 
     def __repr__(self) -> str:
         # PyPTO tells the binaries of one function apart by the text of what it captured.
@@ -53,7 +59,7 @@ class LayersProgram(Program):
     def _kernel(self) -> Any:
         shape = self.shape
         mask_shape = self.chunk_attention.mask_shape if self.chunk_attention else (1, 1)
-        block = self.token_attention.block
+        block, diagonals_shape = self.token_attention.block, self._diagonals_shape
         qkv_rows, hidden_rows, mlp_rows = (
             Dynamic("layers", times=rows) for rows in (shape.qkv_width, shape.hidden, 2 * shape.mlp)
         )
@@ -95,12 +101,13 @@ class LayersProgram(Program):
             gated: writes(BF16, "tokens", shape.mlp),
             codes: writes(INT8, "tokens", codes_width),
             token_scales: writes(FP32, "tokens", 1),
+            diagonals: writes(BF16, *diagonals_shape),
         ):
             run(
                 (cos, sin, slots, page_table, context_lens, query_starts, head_selector, length_mask, causal_mask),
                 (input_norm, qkv, q_norm, k_norm, out, post_norm, gate_up, down),
                 (qkv_scale, out_scale, gate_up_scale, down_scale),
-                (keys, values, hidden, normed, queries, attended, residual, gated, codes, token_scales),
+                (keys, values, hidden, normed, queries, attended, residual, gated, codes, token_scales, diagonals),
             )
 
         return layers
@@ -111,8 +118,11 @@ class LayersProgram(Program):
         # Every stage starts with a barrier, so no layer overwrites a tensor that the one before still reads.
         for layer in pypto.loop(layers, name="layer", idx_name="layer_index"):
             tokens = args.query_starts[args.context_lens.shape[0]]
-            stages = LayerStages(self.shape, self.bucket.matmul, args, tokens, layer)
-            stages.before_attention()
+            stages = LayerStages(self.shape, self.bucket.matmul, self.bucket.norm_rows, args, tokens, layer)
+            if self.chunk_attention:
+                stages.before_attention()
+            else:
+                stages.before_token_attention(self.token_attention)
             self._attend(args, first_slot=layer * (args.keys.shape[0] // layers))
             stages.after_attention()
 
@@ -120,12 +130,11 @@ class LayersProgram(Program):
         requests = args.page_table, args.context_lens, args.query_starts
         cache = PagedCache(args.keys, args.values, first_slot, self.shape.page_size, *requests)
         for request in cache.requests():
-            singly = request.new
+            singly, query_of = request.new, functools.partial(self.token_attention.read_diagonal, args.diagonals)
             if self.chunk_attention:
                 # Loops that run no times, because a condition would double the paths to compile.
                 singly = request.new * (FEW_TOKENS + 1 - request.new).max(0).min(1)
                 chunk = request.new - singly
                 self.chunk_attention.attend(cache, request, chunk, args.queries, args.causal_mask, args.attended)
-            self.token_attention.attend(
-                cache, request, singly, args.queries, args.head_selector, args.length_mask, args.attended
-            )
+                query_of = functools.partial(self.token_attention.spread, args.queries, args.head_selector)
+            self.token_attention.attend(cache, request, singly, query_of, args.length_mask, args.attended)

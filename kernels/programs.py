@@ -21,8 +21,9 @@ class Programs:
     def __iter__(self) -> Iterator[Program]:
         return iter((self.embedding, *self.layers, self.head))
 
-    def layers_for(self, chunk_lengths: Sequence[int]) -> LayersProgram:
-        return next(program for program in self.layers if program.bucket.takes(sum(chunk_lengths), max(chunk_lengths)))
+    def layers_for(self, chunk_lengths: Sequence[int], longest_context: int = 1) -> LayersProgram:
+        step = sum(chunk_lengths), max(chunk_lengths), longest_context
+        return next(program for program in self.layers if program.bucket.takes(*step))
 
     def up_to(self, requests: int) -> "Programs":
         """Without the buckets that only a larger batch of decodes would need, which saves compiling them."""
@@ -33,5 +34,5 @@ class Programs:
 @functools.cache
 def build_programs(shape: KernelShape) -> Programs:
     """Cheap: nothing is traced until a program is compiled or launched."""
-    layers = tuple(LayersProgram(shape, bucket) for bucket in BUCKETS)
+    layers = tuple(LayersProgram(shape, bucket) for bucket in BUCKETS if bucket.min_context < shape.positions - 1)
     return Programs(build_embedding(shape), layers, build_head(shape))

@@ -6,7 +6,7 @@ from pypto_lib.cube import KIB, MatmulTiles, WeightBuffers
 
 EMBEDDING_ROWS = 128
 FEW_TOKENS = 8  # a chunk of up to this many, such as a speculated one, attends token by token
-MAX_BLOCK_PAGES = 8  # each page is a separate load, and a separate node in the graph
+MAX_BLOCK_PAGES = 8  # for small pages: each is a separate load, and a separate node in the graph
 
 # How much vector work makes one task.
 ROW_TASKS = 12  # at most, for a tile of tokens that is normalised or quantised
@@ -29,19 +29,26 @@ class Bucket:
 
     name: str
     matmul: MatmulTiles
+    norm_rows: int  # tokens per loop body, where they are normalised or quantised
     task_pages: int  # pages per cube task, for single tokens
     token_block: int = 1024  # keys per softmax, for single tokens
     chunk_block: int | None = None  # the same for longer chunks; None if the bucket takes none
+    min_context: int = 0  # it takes only steps with a request longer than this
 
-    def takes(self, tokens: int, longest_chunk: int) -> bool:
-        return self.chunk_block is not None or (tokens <= self.matmul.rows and longest_chunk <= FEW_TOKENS)
+    def takes(self, tokens: int, longest_chunk: int, longest_context: int) -> bool:
+        fits = self.chunk_block is not None or (tokens <= self.matmul.rows and longest_chunk <= FEW_TOKENS)
+        return fits and longest_context > self.min_context
 
+
+_FOUR_ROWS = MatmulTiles(4, DOUBLE_BUFFERED, merged=6, epilogue_tiles=4)
 
 # A step runs in the first bucket that takes it.
 BUCKETS = (
-    Bucket("decode4", MatmulTiles(4, FULL, merged=6), task_pages=1),
-    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=6), task_pages=4),
-    Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), task_pages=4),
-    Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), task_pages=4, chunk_block=512),
+    # A token's blocks run side by side but merge one after another, so a long context needs large ones.
+    Bucket("long4", _FOUR_ROWS, norm_rows=1, task_pages=4, token_block=4096, min_context=8192),
+    Bucket("decode4", _FOUR_ROWS, norm_rows=1, task_pages=1),
+    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=6), norm_rows=16, task_pages=4),
+    Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), norm_rows=64, task_pages=4),
+    Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), norm_rows=128, task_pages=4, chunk_block=512),
 )
 HEAD = MatmulTiles(64, DOUBLE_BUFFERED, merged=5)

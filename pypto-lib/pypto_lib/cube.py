@@ -42,6 +42,7 @@ class MatmulTiles:
     columns: int = 256  # at most, per tile
     row_tiles: int = 1  # in a typical step; the cores are balanced for this many
     merged: int = 1  # the most tiles in one task, which then loads the tokens once for them all
+    epilogue_tiles: int = 1  # cube tiles side by side in one vector tile after the product
     panel_bytes: int = 64 << 20  # a third of the L2 cache
 
     def panels(self, width: int, column_bytes: int) -> tuple[int, int]:

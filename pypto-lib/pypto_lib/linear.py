@@ -60,12 +60,16 @@ class Matrix:
         return pypto.matmul(rows.read(x, 0, depth), weights, FP32 if self.scales is None else INT32, b_trans=True)
 
     def apply(self, x: Operand, rows: RowTile, tiles: MatmulTiles, panel: Panel, columns: int | None = None) -> Tensor:
-        """The product in fp32, for vector operations on tiles `columns` wide, by default as wide as the cube's."""
+        """The product in fp32, for vector operations on tiles `columns` wide, by default as `tiles` has it."""
         product = rows.trim(self.product(x.values, rows, tiles, panel))
-        tile_columns(rows.size, columns or pypto.get_cube_tile_shapes()[2][0])
+        tile_columns(rows.size, columns or tiles.epilogue_tiles * pypto.get_cube_tile_shapes()[2][0])
+        return self.rescale(product, x, rows, panel.start)
+
+    def rescale(self, product: Tensor, x: Operand, rows: RowTile, first: Scalar) -> Tensor:
+        """Some columns of a product, from `first`, as fp32 in their true scale."""
         if self.scales is None:
             return product
-        scales = RowTile(0, 1, 1).read(self.scales, self.first + panel.start, panel.width)
+        scales = RowTile(0, 1, 1).read(self.scales, self.first + first, product.shape[1])
         return pypto.cast(product, FP32) * rows.read(x.scales) * scales
 
 

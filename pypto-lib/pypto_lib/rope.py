@@ -22,3 +22,15 @@ def rotate_heads(x: Tensor, cos: Tensor, sin: Tensor, gain: Tensor | None, eps: 
         low, high = rows.columns(head, 0, half), rows.columns(head, half, half)
         halves += [pypto.cast(low * cos - high * sin, BF16), pypto.cast(high * cos + low * sin, BF16)]
     return halves
+
+
+def rotate_token(x: Tensor, cos: Tensor, sin: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    """The same for one token, all of whose heads then take one operation. Gives fp32 [heads, dim]."""
+    half = cos.shape[1]
+    count = x.shape[1] // (2 * half)
+    heads = pypto.reshape(x, [count, 2 * half])
+    tile_whole_rows(count, 2 * half)
+    if gain is not None:
+        heads = rms_norm(heads, gain, eps)
+    low, high = (pypto.view(heads, [count, half], [0, first]) for first in (0, half))
+    return pypto.concat([low * cos - high * sin, high * cos + low * sin], -1)

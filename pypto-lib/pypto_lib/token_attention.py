@@ -6,6 +6,7 @@ cube. That multiplies by many zeros, which costs less than loading each head's s
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -42,12 +43,11 @@ class TokenAttention:
         cache: PagedCache,
         request: Request,
         count: Scalar,
-        queries: Tensor,
-        selector: Tensor,
+        query_of: Callable[[Scalar], Tensor],
         mask: Tensor,
         out: Tensor,
     ) -> None:
-        """Write the rows of `out` for the request's first `count` new tokens."""
+        """Write the rows of `out` for the request's first `count` new tokens. `query_of` gives a row's, laid out."""
         heads = self.heads
         for token in pypto.loop(count, name="token", idx_name="token_index"):
             row, length = request.first_row + token, request.cached + token + 1
@@ -56,7 +56,7 @@ class TokenAttention:
                 merged = {-1: self.task_pages}
                 pypto.set_pass_options(cube_l1_reuse_setting=merged, cube_nbuffer_setting=merged)
                 pages = cache.pages(request, block * self.block_pages, self.block_pages, length)
-                scores = self._scores(self._spread(queries, row, selector), cache.keys, pages)
+                scores = self._scores(query_of(row), cache.keys, pages)
                 tile_whole_rows(heads.count, self.block)
                 shift = ((block + 1) * self.block - length).max(0)
                 visible = pypto.ge(pypto.view(mask, [1, self.block], [0, shift]), 0.0)
@@ -70,7 +70,19 @@ class TokenAttention:
                     pypto.set_vec_tile_shapes(1, heads.count * heads.dim)
                     pypto.assemble(pypto.reshape(result, [1, heads.count * heads.dim]), [row, 0], out)
 
-    def _spread(self, queries: Tensor, row: Scalar, selector: Tensor) -> Tensor:
+    def write_diagonal(self, query: Tensor, row: Scalar, diagonals: Tensor) -> None:
+        """Lay out a token's fp32 [heads, dim] in `diagonals` [rows * heads, kv_width], whose other elements stay zero."""
+        heads = self.heads
+        pypto.set_vec_tile_shapes(heads.group, heads.dim)
+        for head in range(heads.kv_heads):
+            group = pypto.cast(pypto.view(query, [heads.group, heads.dim], [head * heads.group, 0]), BF16)
+            pypto.assemble(group, [row * heads.count + head * heads.group, head * heads.dim], diagonals)
+
+    def read_diagonal(self, diagonals: Tensor, row: Scalar) -> Tensor:
+        return RowTile(row * self.heads.count, self.heads.count, self.heads.count).read(diagonals)
+
+    def spread(self, queries: Tensor, selector: Tensor, row: Scalar) -> Tensor:
+        """Lay out a row of `queries` [rows, heads * dim]."""
         heads = self.heads
         width = heads.count * heads.dim
         pypto.set_vec_tile_shapes(1, width)
@@ -97,7 +109,7 @@ class TokenAttention:
     def _weigh_values(self, weights: Tensor, values: Tensor, pages: list[tuple[Scalar, Scalar]]) -> Tensor:
         """[heads, dim]: of each page's product, only a head's own columns are read back."""
         heads, size = self.heads, self.page_size
-        CubeTile(self._cube_rows, (min(size, 128),) * 3, (256, 1024)).apply()
+        CubeTile(self._cube_rows, (min(size, 32), min(size, 128), min(size, 128)), (512, 512)).apply()
         products = [
             pypto.matmul(
                 pypto.view(weights, [heads.count, size], [0, index * size], valid_shape=[heads.count, filled]),

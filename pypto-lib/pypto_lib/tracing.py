@@ -25,6 +25,7 @@ def trace(program: Program, tensors: Sequence[torch.Tensor], configure: Callable
 
 def run_cost_model(program: Program, tensors: Sequence[torch.Tensor]) -> None:
     """What calling a kernel does without CANN. This does it with CANN too, and so never touches a card."""
+    pypto.set_global_config("simulation.draw_function_graph", False)  # slow, and nothing reads the drawings
     _compile(program, tensors, lambda: None, lambda converted: program.kernel._run_with_cpu(converted, []))
 
 

@@ -146,10 +146,11 @@ def warm_up_plans(limits: StepLimits, max_model_len: int) -> tuple[StepPlan, Ste
     each, extra = divmod(num_tokens, limits.max_num_seqs)
     widest = [(0, each + (index < extra)) for index in range(limits.max_num_seqs)]
     chunk = min(num_tokens, longest)
-    return _dummy_plan(widest, limits), _dummy_plan([(longest - chunk, chunk)], limits)
+    return dummy_plan(widest, limits), dummy_plan([(longest - chunk, chunk)], limits)
 
 
-def _dummy_plan(spans: list[tuple[int, int]], limits: StepLimits) -> StepPlan:
+def dummy_plan(spans: list[tuple[int, int]], limits: StepLimits) -> StepPlan:
+    """A step of one request for each (cached, new) span, all on page 0."""
     hungriest = SamplingParams(temperature=1.0, top_p=0.999, seed=0, logprobs=1)
     plan = StepPlan()
     for start, count in spans:

@@ -1,10 +1,27 @@
-"""W8A8: int8 weights with a scale for each output, times int8 activations with a scale for each token."""
+"""W8A8: int8 weights with a scale for each output, times int8 activations with a scale for each token.
+
+A few channels of the residual stream are far larger than the rest, and would set each token's scale. So the model is
+loaded in a rotated basis, which spreads them out. RMSNorm without its gain commutes with a rotation, so once the gains
+are folded into the weights the model computes the same function, with no calibration data and no work at run time.
+"""
+
+import math
 
 import torch
 from torch.nn.functional import linear
 
 _LARGEST_CODE = 127
 _SMALLEST_PEAK = 1e-20  # keeps a row of zeros from dividing by zero
+_MAX_MIXED_CHANNELS = 128  # the time to load grows with this
+
+
+def rotate(rows: torch.Tensor) -> torch.Tensor:
+    """Mix each block of neighbouring columns by a Hadamard matrix, in float32. It is its own inverse."""
+    size = math.gcd(rows.shape[-1], _MAX_MIXED_CHANNELS)
+    hadamard = torch.ones(1, 1)
+    while len(hadamard) < size:
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+    return (rows.float().reshape(-1, size) @ (hadamard / size**0.5)).view(rows.shape)
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -39,6 +39,11 @@ class ModelShape:
         return self.num_kv_heads * self.head_dim
 
     @property
+    def shares_head(self) -> bool:
+        """Whether the head is the embedding's own memory. W8A8 folds the last norm's gain into a copy."""
+        return self.tied_head and not self.quantized
+
+    @property
     def layer_matrix_parameters(self) -> int:
         return self.hidden_size * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_size)
 
@@ -55,7 +60,7 @@ class ModelShape:
 
     def weight_bytes(self, itemsize: int) -> int:
         """`itemsize` is that of whatever is not quantised."""
-        tables = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
+        tables = (1 if self.shares_head else 2) * self.vocab_size * self.hidden_size
         return self.num_layers * self.layer_bytes(itemsize) + (tables + self.hidden_size) * itemsize
 
 

@@ -9,7 +9,8 @@ from pypto_lib.errors import ProgramError
 from pypto_lib.limits import MAX_ELEMENTS
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import StartupError
-from pypto_serving.core.plan import Chunk, StepPlan
+from pypto_serving.core.plan import StepPlan
+from pypto_serving.core.registration import dummy_plan
 from pypto_serving.model.batch import Batch
 from pypto_serving.worker.executor import DeviceExecutor, Prediction
 from pypto_serving.worker.model_source import ModelSource
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class NpuExecutor(DeviceExecutor[KernelDevice]):
-    arithmetic = "pypto-2"
+    arithmetic = "pypto-3"
     kernels: KernelDecoder  # set by `compile`
 
     def __init__(self, config: EngineConfig, source: ModelSource, device: KernelDevice, dtype: torch.dtype) -> None:
@@ -94,9 +95,10 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
         else:
             super().warm_up(widest, deepest)
         for program in self.kernels.programs.layers[:-1]:  # each has a workspace of its own
-            decodes = [Chunk(chunk.start, chunk.token_ids[:1], chunk.pages, samples=True) for chunk in widest.chunks]
-            decodes = decodes[: program.bucket.matmul.rows]
-            self.rehearse(StepPlan(decodes, widest.sampled[: len(decodes)], len(decodes)), num_layers=1)
+            bucket = program.bucket
+            if not (self.device.simulated and bucket.min_context):
+                count = min(bucket.matmul.rows, self.limits.max_num_seqs)
+                self.rehearse(dummy_plan([(bucket.min_context, 1)] * count, self.limits), num_layers=1)
         if self._wants_graphs:  # kept until the pages are allocated, so that their memory counts against the budget
             self._capture(self.new_cache(1, self.shape.num_layers))
 

@@ -101,7 +101,8 @@ class KernelDecoder:
         return embedded
 
     def program_for(self, batch: Batch) -> LayersProgram:
-        return self.programs.layers_for([end - start for start, end in itertools.pairwise(batch.host_query_starts)])
+        lengths = [end - start for start, end in itertools.pairwise(batch.host_query_starts)]
+        return self.programs.layers_for(lengths, max(batch.host_context_lens))
 
     def run_layers(self, embedded: Embedded, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
         """Run as many layers as `cache` has, on `embedded.hidden` in place."""
