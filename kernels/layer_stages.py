@@ -13,7 +13,15 @@ from pypto_lib.linear import Matrix, Operand, Panel, panels_and_rows
 from pypto_lib.lookup import put_rows
 from pypto_lib.norm import norm_for_matmul, rms_norm
 from pypto_lib.rope import rotate_heads, rotate_token
-from pypto_lib.rows import VECTOR_TILE_ELEMENTS, RowTile, merge_vector_tasks, one_task, row_tiles, tile_columns, tile_whole_rows
+from pypto_lib.rows import (
+    VECTOR_TILE_ELEMENTS,
+    RowTile,
+    merge_vector_tasks,
+    one_task,
+    row_tiles,
+    tile_columns,
+    tile_whole_rows,
+)
 from pypto_lib.token_attention import TokenAttention
 from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.kernels.tiles import EPILOGUE_ROWS, ROPE_HEADS, ROW_TASKS

@@ -40,14 +40,15 @@ class Bucket:
         return fits and longest_context > self.min_context
 
 
-_FOUR_ROWS = MatmulTiles(4, DOUBLE_BUFFERED, merged=6, epilogue_tiles=4)
+# A task's code is unrolled, and must fit a core's 32 KB stack. That is what limits `merged`.
+_FOUR_ROWS = MatmulTiles(4, DOUBLE_BUFFERED, merged=3, epilogue_tiles=4)
 
 # A step runs in the first bucket that takes it.
 BUCKETS = (
     # A token's blocks run side by side but merge one after another, so a long context needs large ones.
     Bucket("long4", _FOUR_ROWS, norm_rows=1, task_pages=4, token_block=4096, min_context=8192),
     Bucket("decode4", _FOUR_ROWS, norm_rows=1, task_pages=1),
-    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=6), norm_rows=16, task_pages=4),
+    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=3), norm_rows=16, task_pages=4),
     Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), norm_rows=64, task_pages=4),
     Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), norm_rows=128, task_pages=4, chunk_block=512),
 )

@@ -5,21 +5,24 @@ The programs and tiles are those that serving picks. Layers are alike, so one is
 """
 
 import functools
-import json
+import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pypto_lib.errors import ProgramError
-from pypto_lib.timeline import Timeline, perfetto_trace
+from pypto_lib.timeline import Timeline
 from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.model.shape import ModelShape
 from pypto_serving.worker.npu.kernel_decoder import kernel_shape
 from pypto_serving.worker.npu.step_work import Span, Work, step_work
+
+_TIMEOUT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -48,36 +51,50 @@ class StepTime:
 
 
 def model_step(
-    shape: ModelShape, spans: Sequence[Span], *, block_size: int = 128, trace: Path | None = None
+    shape: ModelShape, spans: Sequence[Span], *, block_size: int = 128, other_buffers: bool = False
 ) -> StepTime:
-    """Model a step of one request for each (cached, new) span. `trace` gets the cores' timelines, for Perfetto.
+    """Model a step of one request for each (cached, new) span.
 
+    With `other_buffers`, the layer's products are double-buffered where serving's are not, and the reverse.
     Raises ValueError for sizes that the kernels refuse, and ProgramError if PyPTO is missing or fails.
     """
-    step = StepTime([model_kernel(shape, spans, kernel, block_size=block_size) for kernel in step_work(shape, spans)])
-    if trace:
-        trace.write_text(json.dumps(perfetto_trace([kernel.timeline for kernel in step.kernels])))
-    return step
+    kernels = step_work(shape, spans)
+    return StepTime([model_kernel(shape, spans, kernel, block_size, other_buffers) for kernel in kernels])
 
 
-def model_kernel(shape: ModelShape, spans: Sequence[Span], kernel: str, *, block_size: int = 128) -> KernelTime:
+def model_kernel(
+    shape: ModelShape, spans: Sequence[Span], kernel: str, block_size: int = 128, other_buffers: bool = False
+) -> KernelTime:
     work, limit = step_work(shape, spans)[kernel], shape.rope.max_positions
     if (longest := max(cached + new for cached, new in spans)) > limit:
         raise ValueError(f"a context of {longest} tokens is past the model's limit of {limit}")
-    sizes = kernel_shape(shape, block_size, limit)
-    sizes.check_step(sum(new for _, new in spans), len(spans))
-    return KernelTime(kernel, work, _simulate(sizes, tuple(spans), kernel))
+    sizes, tokens = kernel_shape(shape, block_size, limit), sum(new for _, new in spans)
+    sizes.check_step(tokens, len(spans))
+    if kernel == "layer":
+        return KernelTime(kernel, work, _simulate(sizes, tuple(spans), kernel, other_buffers))
+    # The others depend only on a count of rows, so different steps can share a simulation.
+    rows = ((0, tokens),) if kernel == "embedding" else ((0, 1),) * len(spans)
+    return KernelTime(kernel, work, _simulate(replace(sizes, quantized=False), rows, kernel, False))
 
 
 @functools.lru_cache(maxsize=32)
-def _simulate(shape: KernelShape, spans: tuple[Span, ...], kernel: str) -> Timeline:
+def _simulate(shape: KernelShape, spans: tuple[Span, ...], kernel: str, other_buffers: bool) -> Timeline:
     """In a process of its own: the cost model prints, keeps gigabytes, and does not survive a failure."""
     with tempfile.TemporaryDirectory() as directory:
         result = Path(directory, "timeline")
-        command = [sys.executable, "-P", "-m", "pypto_serving.worker.npu.simulate_launch", str(result)]
-        child = subprocess.run(command, input=pickle.dumps((shape, spans, kernel)), capture_output=True, cwd=directory)
+        command = [sys.executable, "-m", "pypto_serving.worker.npu.simulate_launch", str(result)]
+        request = pickle.dumps((shape, spans, kernel, other_buffers))
+        environment = os.environ | {"TMPDIR": directory}  # a child that is killed leaves its dumps behind
+        try:
+            child = subprocess.run(
+                command, input=request, capture_output=True, cwd=directory, env=environment, timeout=_TIMEOUT_SECONDS
+            )
+        except subprocess.TimeoutExpired as error:
+            raise ProgramError(f"The simulation of the {kernel} did not end in {_TIMEOUT_SECONDS} s.") from error
         if not result.exists():
             reason = "\n".join(child.stderr.decode(errors="replace").splitlines()[-5:])
+            if child.returncode == -signal.SIGKILL:
+                reason = "It was killed, most likely for want of memory."
             raise ProgramError(f"The simulation of the {kernel} ended with status {child.returncode}:\n{reason}")
         timeline: Timeline = pickle.loads(result.read_bytes())
         return timeline
