@@ -1,5 +1,7 @@
 """The end of a step: the logits of the rows that are sampled, and the likeliest tokens of each."""
 
+from typing import Any
+
 from pypto_lib.cube import MatmulTiles
 from pypto_lib.dsl import BF16, FP32, INT32, Tensor, pypto
 from pypto_lib.linear import Matrix, panels_and_rows
@@ -11,7 +13,13 @@ from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.kernels.tiles import HEAD, RUNTIME_OPTIONS, SORT_TILES
 
 
-def build_head(shape: KernelShape, tiles: MatmulTiles = HEAD) -> Program:
+class HeadProgram(Program):
+    def __init__(self, shape: KernelShape, tiles: MatmulTiles = HEAD) -> None:
+        self.shape, self.tiles = shape, tiles
+        super().__init__(_kernel(shape, tiles))
+
+
+def _kernel(shape: KernelShape, tiles: MatmulTiles) -> Any:
     @pypto.frontend.jit(runtime_options=dict(RUNTIME_OPTIONS))
     def head(
         hidden: reads(FP32, "tokens", shape.hidden),
@@ -28,7 +36,7 @@ def build_head(shape: KernelShape, tiles: MatmulTiles = HEAD) -> Program:
         _score(tiles, normed, Matrix(weight, 0, shape.vocab), logits)
         _rank(logits, top_logits, top_ids, greedy_ids)
 
-    return Program(head)
+    return head
 
 
 def _normalise_samples(hidden: Tensor, sample_rows: Tensor, gain: Tensor, eps: float, normed: Tensor) -> None:

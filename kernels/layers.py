@@ -40,7 +40,7 @@ class LayersProgram(Program):
         super().__init__(self._kernel(), bucket.name)
 
     def constants(self) -> dict[str, torch.Tensor]:
-        """The arguments that are the same in every launch."""
+        """The arguments that are made once. Launches write `diagonals`, but never its zeros."""
         return {
             "head_selector": self.token_attention.head_selector(),
             "length_mask": self.token_attention.length_mask(),

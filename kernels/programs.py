@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pypto_lib.program import Program
 from pypto_serving.kernels.embedding import build_embedding
-from pypto_serving.kernels.head import build_head
+from pypto_serving.kernels.head import HeadProgram
 from pypto_serving.kernels.layers import LayersProgram
 from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.kernels.tiles import BUCKETS
@@ -35,4 +35,4 @@ class Programs:
 def build_programs(shape: KernelShape) -> Programs:
     """Cheap: nothing is traced until a program is compiled or launched."""
     layers = tuple(LayersProgram(shape, bucket) for bucket in BUCKETS if bucket.min_context < shape.positions - 1)
-    return Programs(build_embedding(shape), layers, build_head(shape))
+    return Programs(build_embedding(shape), layers, HeadProgram(shape))

@@ -71,7 +71,7 @@ class TokenAttention:
                     pypto.assemble(pypto.reshape(result, [1, heads.count * heads.dim]), [row, 0], out)
 
     def write_diagonal(self, query: Tensor, row: Scalar, diagonals: Tensor) -> None:
-        """Lay out a token's fp32 [heads, dim] in `diagonals` [rows * heads, kv_width], whose other elements stay zero."""
+        """Lay out a token's fp32 [heads, dim] in `diagonals` [rows * heads, kv_width]. The rest stays zero."""
         heads = self.heads
         pypto.set_vec_tile_shapes(heads.group, heads.dim)
         for head in range(heads.kv_heads):

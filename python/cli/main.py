@@ -16,7 +16,12 @@ from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.config import ServerConfig
 
 # Each is a module of this package with a `main(argv)`.
-_SUBCOMMANDS = {"chat": "chat with a running server", "bench": "measure any OpenAI-style server"}
+_SUBCOMMANDS = {
+    "chat": "chat with a running server",
+    "bench": "measure any OpenAI-style server",
+    "plan": "size a card for a model",
+    "doctor": "check a host and its card",
+}
 
 
 def main(argv: Sequence[str] | None = None, engine: type[AsyncLLM] = AsyncLLM) -> None:

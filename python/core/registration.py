@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import StartupError
-from pypto_serving.core.executor import Executor, StepLimits
+from pypto_serving.core.executor import Executor, ModelFacts, StepLimits
 from pypto_serving.core.memory_budget import GIB, MemoryBudget, format_bytes
 from pypto_serving.core.page_pool import pages_for
 from pypto_serving.core.plan import Chunk, StepPlan
@@ -41,14 +41,23 @@ def register_model(config: EngineConfig, executor: Executor) -> Registration:
         raise
 
 
-def _register(config: EngineConfig, executor: Executor) -> Registration:
-    facts, limits = executor.facts, executor.limits
+def model_length(config: EngineConfig, facts: ModelFacts) -> int:
     length = config.max_model_len or facts.max_positions
     if length > facts.max_positions:
         raise StartupError(
             f"--max-model-len {length} is past the model's limit of {facts.max_positions} tokens. "
             "Lower it, or extend the model with YaRN (rope_scaling in config.json)."
         )
+    return length
+
+
+def pages_within(budget: MemoryBudget, config: EngineConfig, facts: ModelFacts) -> int:
+    return min(config.num_kv_pages or budget.kv_bytes // facts.page_bytes, facts.max_pages)
+
+
+def _register(config: EngineConfig, executor: Executor) -> Registration:
+    facts, limits = executor.facts, executor.limits
+    length = model_length(config, facts)
     _check_weights_fit(config, executor)
     log.info("Loading %s of weights for %s", format_bytes(facts.weight_bytes), executor.description)
     executor.load_weights()
@@ -104,7 +113,7 @@ def _check_weights_fit(config: EngineConfig, executor: Executor) -> None:
     if weights > usage.free:
         raise StartupError(
             f"The weights need {format_bytes(weights)}, but only {format_bytes(usage.free)} is free. "
-            "Free some memory, or use a smaller model or a 16-bit --dtype."
+            "Free some memory, or use a smaller model, a 16-bit --dtype or --quantization w8a8."
         )
     if config.num_kv_pages is None and weights > usage.total * config.npu_memory_utilization:
         raise StartupError(
@@ -117,7 +126,7 @@ def _allocate_pages(config: EngineConfig, executor: Executor, budget: MemoryBudg
     facts, block_size = executor.facts, executor.limits.block_size
     shortest = config.max_model_len or 2
     floor = pages_for(shortest, block_size)
-    count = min(config.num_kv_pages or budget.kv_bytes // facts.page_bytes, facts.max_pages)
+    count = pages_within(budget, config, facts)
     need = f"One request of {shortest} tokens needs {floor} KV pages of {format_bytes(facts.page_bytes)}"
     if count < floor:
         shorter = f"Lower --max-model-len to {count * block_size}" if count else "Lower --max-num-batched-tokens"

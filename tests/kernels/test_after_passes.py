@@ -35,6 +35,12 @@ def test_the_larger_buckets(spans):
     checking_rig(WIDE_QWEN3, 128).run_layer(spans).assert_small()
 
 
+def test_the_bucket_for_long_contexts():
+    rig, spans = checking_rig(QWEN3 | dict(max_position_embeddings=9000), 128), [(8200, 1), (3, 1)]
+    assert rig.program_for(spans).name == "long4"
+    rig.run_layer(spans).assert_small()
+
+
 @pytest.mark.parametrize("spans", [DECODES[:2], [(3, 21)]], ids=["decode4", "prefill"])
 def test_w8a8(spans):
     checking_rig(WIDE_QWEN3, 128, quantized=True).run_layer(spans).assert_small(W8A8_TOLERANCE)
@@ -43,10 +49,10 @@ def test_w8a8(spans):
 @pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "w8a8"])
 def test_two_layers_in_overlapping_panels(quantized):
     from pypto_serving.kernels.layers import LayersProgram
-    from pypto_serving.kernels.tiles import BUCKETS
 
     rig = checking_rig(WIDE_QWEN3 | dict(num_hidden_layers=2), 128, quantized=quantized)
-    bucket = replace(BUCKETS[0], matmul=replace(BUCKETS[0].matmul, panel_bytes=200_000))
+    bucket = rig.program_for(DECODES).bucket
+    bucket = replace(bucket, matmul=replace(bucket.matmul, panel_bytes=200_000))
     count, width = bucket.matmul.panels(784, 2 * 640 * (1 if quantized else 2))
     assert count * width > 784 > width
     programs = replace(rig.kernels.programs, layers=(LayersProgram(rig.kernel_shape, bucket),))
@@ -55,11 +61,11 @@ def test_two_layers_in_overlapping_panels(quantized):
 
 
 def test_head():
-    from pypto_serving.kernels.head import build_head
+    from pypto_serving.kernels.head import HeadProgram
     from pypto_serving.kernels.tiles import HEAD
 
     rig = checking_rig(WIDE_QWEN3 | dict(vocab_size=9003), 128)  # three sorted tiles, and three panels
-    head = build_head(rig.kernel_shape, replace(HEAD, panel_bytes=4 << 20))
+    head = HeadProgram(rig.kernel_shape, replace(HEAD, panel_bytes=4 << 20))
     rig.kernels.programs = replace(rig.kernels.programs, head=head)
     hidden = torch.randn(30, 640, generator=torch.Generator().manual_seed(0))
     prediction = rig.kernels.predict(hidden, torch.arange(5, dtype=torch.int32))

@@ -37,7 +37,7 @@ def test_short_chunks_attend_token_by_token_and_causally(platform):
 @pytest.mark.parametrize("spans", [decodes(3, 140), [(20, 30), (7, 1)]], ids=["decode", "prefill"])
 def test_several_layers_in_a_launch_and_a_shorter_last_launch(platform, spans):
     device = make_device(platform)
-    device.max_layers_per_launch = 2
+    device.max_layers_per_launch = lambda shape: 2
     Rig(device, QWEN3 | dict(num_hidden_layers=3)).run_layer(spans).assert_small()
 
 

@@ -1,7 +1,4 @@
-"""Only lowering finds a tile that overflows a buffer, and only at the real size.
-
-The programs that test_speed.py simulates are lowered there.
-"""
+"""Only lowering finds a tile that overflows a buffer, and only at the real size. Its C++ is written, not compiled."""
 
 import subprocess
 import sys
@@ -23,43 +20,54 @@ SIZES = {
     "0.6B-small-pages-yarn": QWEN3 | dict(hidden=1024, mlp=3072, heads=16, page_size=16, positions=131_072),
     "0.6B-large-pages": QWEN3 | dict(hidden=1024, mlp=3072, heads=16, page_size=256),
 }
-PROGRAMS = ["embedding", "decode4", "decode16", "decode64", "prefill", "head"]
+PROGRAMS = ["embedding", "long4", "decode4", "decode16", "decode64", "prefill", "head"]
 
 SCRIPT = """
 from pypto_lib.cube import MatmulTiles, WeightBuffers
-from pypto_lib.lowering import lower
-from pypto_serving.kernels.head import build_head
+from pypto_lib.lowering import generate_code
+from pypto_serving.kernels.head import HeadProgram
 from pypto_serving.kernels.programs import build_programs
 from pypto_serving.kernels.shape import KernelShape
 
 shape = KernelShape(**{shape})
 programs = {{program.name: program for program in build_programs(shape)}}
-lower({program})
+for code in generate_code({program}).values():
+    print(code.count("\\nGMTileTensor"), code.count("\\nUB") + code.count("\\nL"), code.count("\\nuint64_t "))
 """
+
+STACK_BYTES = 32_768  # the device compiler refuses a task that needs more
 
 
 def lower(program, shape):
     """In a process of its own: PyPTO keeps its memory, and does not survive a failure."""
     script = SCRIPT.format(program=program, shape=shape)
-    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=900)
+
+
+def assert_lowers(name, shape):
+    """The stack is reckoned as if the compiler kept every tile's descriptor and every size in it at once."""
+    result = lower(f"programs[{name!r}]", shape)
+    assert result.returncode == 0, result.stderr
+    counts = [map(int, line.split()) for line in result.stdout.splitlines()]
+    stack = max(40 * outer + 24 * inner + 8 * sizes for outer, inner, sizes in counts)
+    print(name, stack)
+    assert 0 < stack < STACK_BYTES
 
 
 @pytest.mark.parametrize("name", ["embedding", "head"])
 def test_qwen3_14b(name):
-    result = lower(f"programs[{name!r}]", QWEN3_14B)
-    assert result.returncode == 0, result.stderr
+    assert_lowers(name, QWEN3_14B)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("size", SIZES)
 def test_every_program_at_every_qwen3_size(size, name):
-    result = lower(f"programs[{name!r}]", SIZES[size])
-    assert result.returncode == 0, result.stderr
+    assert_lowers(name, SIZES[size])
 
 
 def test_control_an_oversized_tile_is_rejected_with_the_reason():
-    program = "build_head(shape, MatmulTiles(16, WeightBuffers(128 << 10, 256 << 10)))"
+    program = "HeadProgram(shape, MatmulTiles(16, WeightBuffers(128 << 10, 256 << 10)))"
     result = lower(program, QWEN3_14B | dict(vocab=1024))
     assert "ProgramError: PyPTO failed on head" in result.stderr
     assert "L0B" in result.stderr

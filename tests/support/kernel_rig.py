@@ -72,6 +72,9 @@ class Rig:
     def fetch(self, tensor):
         return self.device.download(tensor).wait()
 
+    def program_for(self, spans):
+        return self.kernels.programs.layers_for([new for _, new in spans], max(map(sum, spans)))
+
     def chunks(self, spans):
         """A request for each (cached, new) pair, on shuffled pages. Page 0, the table's padding, is nobody's."""
         torch.manual_seed(0)

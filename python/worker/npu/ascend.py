@@ -20,6 +20,7 @@ from pypto_lib.errors import ProgramError
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.executor import MemoryUsage, StepLimits
 from pypto_serving.core.memory_budget import GIB
+from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.worker.npu.device import require_pypto
 
 if TYPE_CHECKING:
@@ -62,7 +63,6 @@ class AscendDevice:
     default_swap_bytes = 4 * GIB
     default_max_step_ms = 150.0
     simulated = False
-    max_layers_per_launch = None
 
     def __init__(self, index: int) -> None:
         self.name = f"npu:{index}"
@@ -84,6 +84,9 @@ class AscendDevice:
             raise
         except RuntimeError as error:
             raise StartupError(f"Ascend card {index} cannot be opened: {error}") from error
+
+    def max_layers_per_launch(self, shape: KernelShape) -> int | None:
+        return None
 
     def check_toolchain(self) -> None:
         require_pypto(f"Install pypto-serving[npu]; {_NO_KERNELS}")

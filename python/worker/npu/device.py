@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from pypto_serving.core.errors import StartupError
+from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.worker.device import Device
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ class KernelDevice(Device, Protocol):
     @property
     def simulated(self) -> bool: ...
 
-    @property
-    def max_layers_per_launch(self) -> int | None: ...
+    def max_layers_per_launch(self, shape: KernelShape) -> int | None:
+        """A limit of the device's own, beside PyPTO's."""
 
     def check_toolchain(self) -> None:
         """Raise StartupError, naming what is missing, unless PyPTO programs can run here."""

@@ -16,7 +16,7 @@ from pypto_serving.worker.executor import DeviceExecutor, Prediction
 from pypto_serving.worker.model_source import ModelSource
 from pypto_serving.worker.npu.device import KernelDevice
 from pypto_serving.worker.npu.graphs import LayerGraphs
-from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, allocate_cache, kernel_shape
+from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, allocate_cache, kernel_shape, layers_per_launch
 from pypto_serving.worker.npu.self_check import find_mismatch
 
 log = logging.getLogger(__name__)
@@ -48,13 +48,23 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
     def max_slots(self) -> int:
         return MAX_ELEMENTS // self.shape.kv_width  # one layer's keys are one tensor
 
-    def compile(self) -> None:
+    def launches_per_step(self, slots: int) -> int:
+        """With a cache of that many, and no graph."""
+        layers = self.shape.num_layers
+        return 2 + -(-layers // layers_per_launch(self._kernel_shape, self.device, layers, slots))
+
+    def build_kernels(self) -> KernelDecoder:
+        """Over the loaded weights. Nothing is compiled yet."""
         from pypto_serving.kernels.programs import build_programs
 
+        return KernelDecoder(
+            self.model, build_programs(self._kernel_shape).up_to(self.limits.max_num_seqs), self.device
+        )
+
+    def compile(self) -> None:
         log.info("Compiling the kernels")
         started = time.monotonic()
-        programs = build_programs(self._kernel_shape).up_to(self.limits.max_num_seqs)
-        self.kernels = KernelDecoder(self.model, programs, self.device)
+        self.kernels = self.build_kernels()
         try:
             for program in self.kernels.programs:
                 self.device.compile(program)
@@ -81,7 +91,7 @@ class NpuExecutor(DeviceExecutor[KernelDevice]):
             self.device.release_cached()
         super().allocate_pages(count)
         self._capture(self.cache)
-        launches = 2 + -(-self.shape.num_layers // self.kernels.layers_per_launch(self.cache))
+        launches = self.launches_per_step(count * self.limits.block_size)
         graphed = "; a decode step is 2 and a graph replay" if self._graphs else ""
         log.info("A step is %d kernel launches%s. The host waits once a step, for its tokens", launches, graphed)
 

@@ -37,6 +37,10 @@ def kernel_shape(shape: ModelShape, page_size: int, positions: int) -> KernelSha
     )
 
 
+def layers_per_launch(shape: KernelShape, device: KernelDevice, layers: int, slots: int) -> int:
+    return min(layers, shape.max_stacked_layers(slots), device.max_layers_per_launch(shape) or layers)
+
+
 def allocate_cache(device: KernelDevice, layers: int, slots: int, kv_width: int) -> torch.Tensor:
     """[layers, 2, slots, kv_width], with all keys before all values in memory: a launch takes each as one tensor."""
     return device.allocate((2, layers, slots, kv_width), torch.bfloat16).transpose(0, 1)
@@ -109,16 +113,11 @@ class KernelDecoder:
         self.launch_layers(self.program_for(batch), embedded, Routing.of(batch), cache)
         return embedded.hidden
 
-    def layers_per_launch(self, cache: torch.Tensor) -> int:
-        layers, _, slots, _ = cache.shape
-        addressable = self.programs.layers[0].shape.max_stacked_layers(slots)
-        return min(layers, addressable, self.device.max_layers_per_launch or layers)
-
     def launch_layers(self, program: LayersProgram, embedded: Embedded, routing: Routing, cache: torch.Tensor) -> None:
         """`cache` comes from `allocate_cache`."""
         layers, _, pool_slots, width = cache.shape
         tokens = len(embedded.hidden)
-        most = self.layers_per_launch(cache)
+        most = layers_per_launch(program.shape, self.device, layers, pool_slots)
         slots = self.device.allocate_output((most, tokens), torch.int32)
         torch.add(routing.slots, self._layer_indices[:most], alpha=pool_slots, out=slots)
         scratch = self._outputs(program, program.scratch, tokens=tokens)

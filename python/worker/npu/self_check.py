@@ -20,7 +20,7 @@ TOLERANCE = 0.1
 
 # Each request's (cached, new) tokens: enough for several tiles of rows and blocks of keys, with ragged ends.
 _CHUNKS = [(1000, 131), (0, 5), (17, 1)]
-_DECODES = [(1100, 1), (0, 1), (128, 1)]
+_SHORT_DECODES = [(0, 1), (128, 1)]
 _LAYERS = 2  # in one launch, where a race between layers would show
 
 
@@ -47,8 +47,9 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
     ]
 
     for program in kernels.programs.layers:
-        name, spans = program.name, _CHUNKS if program.chunk_attention else _DECODES
-        chunks = _make_chunks(spans, len(model.cos), model.shape.vocab_size, block_size, generator)
+        decodes = [(program.token_attention.block + 76, 1), *_SHORT_DECODES]
+        name, spans = program.name, _CHUNKS if program.chunk_attention else decodes
+        chunks = make_chunks(spans, len(model.cos), model.shape.vocab_size, block_size, generator)
         batch, host_batch = build_batch(chunks, block_size, device.upload), build_batch(chunks, block_size)
         slots = sum(len(chunk.pages) for chunk in chunks) * block_size
         cache = allocate_cache(device, len(layers), slots, model.shape.kv_width)
@@ -81,9 +82,10 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
         yield "the head kernel's list of candidates", float(not exact)
 
 
-def _make_chunks(
+def make_chunks(
     spans: list[tuple[int, int]], positions: int, vocab_size: int, block_size: int, generator: torch.Generator
 ) -> list[Chunk]:
+    """Random tokens for each (cached, new) span, cut to `positions`, on pages of its own."""
     chunks: list[Chunk] = []
     used_pages = 0
     for cached, new in spans:

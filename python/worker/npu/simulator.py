@@ -13,6 +13,7 @@ from pypto_lib.calculator import load_calculator
 from pypto_lib.errors import ToolchainError
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.executor import MemoryUsage, StepLimits
+from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.worker.host_device import HostDevice, free_host_bytes
 from pypto_serving.worker.npu.device import require_pypto
 from pypto_serving.worker.npu.ledger import TensorLedger
@@ -20,6 +21,9 @@ from pypto_serving.worker.npu.used_pages import run_on_few_samples, run_on_used_
 
 if TYPE_CHECKING:
     from pypto_lib.program import Arguments, Program
+    from pypto_serving.kernels.head import HeadProgram
+
+_LARGE_WEIGHT = 1 << 27  # elements
 
 
 class SimulatorDevice(HostDevice):
@@ -32,12 +36,15 @@ class SimulatorDevice(HostDevice):
     default_max_step_ms = 0.0
     default_limits = StepLimits(block_size=128, max_num_batched_tokens=256, max_num_seqs=8)
     simulated = True
-    max_layers_per_launch = 2  # the interpreter's memory grows with the square of this
 
     def __init__(self, total_bytes: int, check_passes: Sequence[str] = ()) -> None:
         super().__init__(total_bytes)
         self._check_passes = check_passes
         self._ledger = TensorLedger()
+
+    def max_layers_per_launch(self, shape: KernelShape) -> int | None:
+        """The interpreter's memory grows with the square of this."""
+        return 1 if 2 * shape.mlp * shape.hidden > _LARGE_WEIGHT else 2
 
     def check_toolchain(self) -> None:
         require_pypto("Install pypto-serving[sim], or use --backend cpu.")
@@ -51,15 +58,17 @@ class SimulatorDevice(HostDevice):
 
     def launch(self, program: Program, arguments: Arguments) -> None:
         from pypto_lib.interpreter import interpret
+        from pypto_serving.kernels.head import HeadProgram
         from pypto_serving.kernels.layers import LayersProgram
 
         program.bind(arguments)  # what a card would be handed, before it is cut down
-        run = functools.partial(interpret, program, check_passes=self._check_passes)
+        run_any = functools.partial(interpret, check_passes=self._check_passes)
+        run = functools.partial(run_any, program)
         with self._ledger.looking_away():
             if isinstance(program, LayersProgram):
                 run_on_used_pages(run, arguments, program.shape.page_size)
-            elif "sample_rows" in arguments:
-                run_on_few_samples(run, arguments)
+            elif isinstance(program, HeadProgram):
+                run_on_few_samples(functools.partial(run_any, _affordable(program)), arguments)
             else:
                 run(arguments)
 
@@ -83,6 +92,12 @@ class SimulatorDevice(HostDevice):
         with self._ledger.watching():
             work()
         return replace(self.read_memory(), peak=self._ledger.peak)
+
+
+def _affordable(head: HeadProgram) -> HeadProgram:
+    """The interpreter copies the whole weight twice for each panel, which for Qwen3-14B would be 70 GiB."""
+    size = head.shape.vocab * head.shape.hidden
+    return type(head)(head.shape, replace(head.tiles, panel_bytes=2 * size)) if size > _LARGE_WEIGHT else head
 
 
 @functools.cache

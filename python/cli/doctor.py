@@ -1,0 +1,95 @@
+"""`pypto-serve doctor`: check a host, and its card's kernels, in a report fit to paste into a bug."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Literal
+
+from pypto_serving.cli.exits import plain_errors
+from pypto_serving.cli.flags import add_flags, given_options
+from pypto_serving.core.model_folder import locate_model
+from pypto_serving.core.options import check_options, option
+from pypto_serving.worker.npu.host_check import PLATFORMS, Finding, check_host
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorOptions:
+    platform: Literal["a2a3", "a2a3sim"] | None = option(
+        None, "Where to run the kernels. Default: on a card if the host has one, and otherwise nowhere."
+    )
+    device: int = option(0, "Which card to use.", at_least=0)
+    model: str | None = option(
+        None, "Take the shape from this model. Default: Qwen3-14B's, or a small one on a2a3sim.", metavar="FOLDER_OR_ID"
+    )
+    quantization: Literal["w8a8"] | None = option(None, "Run the int8 kernels.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def main(argv: Sequence[str]) -> None:
+    description = "Check the driver, CANN, torch, PyPTO and the compilers. On a card, check and time every kernel."
+    parser = argparse.ArgumentParser(prog="pypto-serve doctor", description=description, allow_abbrev=False)
+    add_flags(parser, DoctorOptions, "doctor")
+    given = given_options(parser.parse_args(argv), DoctorOptions)
+    with plain_errors(parser.prog):
+        options = DoctorOptions(**given)
+        print(f"pypto-serving {metadata.version('pypto-serving')}, Python {platform.python_version()}")
+        print(platform.platform(), flush=True)
+        findings = check_host()
+        has_cards = any(finding.subject == "cards" and not finding.remedy for finding in findings)
+        target = options.platform or ("a2a3" if has_cards else "cpu")
+        _print_findings(findings, target)
+        healthy = not any(target in finding.blocks for finding in findings)
+        if healthy and target != "cpu":
+            healthy = _try_kernels(options, target)
+        else:
+            print("\nNo kernel was run." + (" --platform a2a3sim runs them without a card." if healthy else ""))
+    if not healthy:
+        sys.exit(1)
+
+
+def _print_findings(findings: list[Finding], target: str) -> None:
+    print("\nHost")
+    for finding in findings:
+        verdict = "ok" if not finding.remedy else "FAIL" if target in finding.blocks else "note"
+        print(f"  {verdict:<6}{finding.subject:<14} {finding.found}" + (f". {finding.remedy}" * bool(finding.remedy)))
+    print("\nPlatforms")
+    for name in PLATFORMS:
+        wanted = [finding.subject for finding in findings if name in finding.blocks]
+        print(f"  {name:<9}{'held back by ' + ', '.join(wanted) if wanted else 'has what it needs'}", flush=True)
+
+
+def _try_kernels(options: DoctorOptions, target: str) -> bool:
+    from pypto_serving.model.qwen3_14b import QWEN3_14B
+    from pypto_serving.model.shape import read_shape
+    from pypto_serving.worker.host_device import free_host_bytes
+    from pypto_serving.worker.npu.ascend import AscendDevice
+    from pypto_serving.worker.npu.kernel_trials import KernelTrials
+    from pypto_serving.worker.npu.self_check import TOLERANCE
+    from pypto_serving.worker.npu.simulator import SimulatorDevice
+
+    shape, simulated = QWEN3_14B, target == "a2a3sim"
+    if options.model:
+        shape = read_shape(locate_model(options.model, with_weights=False))
+    elif simulated:
+        shape = replace(shape, hidden_size=128, mlp_size=256, num_heads=5, num_kv_heads=1, vocab_size=512)
+    shape = replace(shape, quantized=options.quantization == "w8a8")
+    weights = f"random {options.quantization or 'bf16'} weights, {shape.hidden_size} wide"
+    print(f"\nKernels on {target} with {weights}: relative error against torch, {TOLERANCE} allowed", flush=True)
+    try:
+        trials = KernelTrials(shape, SimulatorDevice(free_host_bytes()) if simulated else AscendDevice(options.device))
+        errors = trials.errors()
+        for what, error in errors.items():
+            print(f"  {'ok' if error <= TOLERANCE else 'FAIL':<6}{error:<9.4f}{what}", flush=True)
+        if not simulated:
+            print(f"\n{'Measured, with the launch':<50}{'kernel, ms':>12}{'torch, ms':>12}")
+            for what, *seconds in trials.timings():
+                print(f"  {what:<48}" + "".join(f"{1000 * each:>12.3f}" for each in seconds), flush=True)
+    except (RuntimeError, MemoryError) as error:  # ours, PyPTO's and torch_npu's all belong in the report
+        print(f"  FAIL  {error}")
+        return False
+    return max(errors.values()) <= TOLERANCE

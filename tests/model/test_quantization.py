@@ -1,0 +1,78 @@
+import runpy
+from array import array
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pypto_serving import EngineConfig
+from pypto_serving.core.model_folder import locate_model
+from pypto_serving.core.plan import Chunk
+from pypto_serving.model import weights
+from pypto_serving.model.batch import build_batch
+from pypto_serving.model.checkpoint import SafetensorsCheckpoint
+from pypto_serving.model.decoder import PlainDecoder
+from pypto_serving.model.quantization import rotate
+from pypto_serving.model.shape import read_shape
+from pypto_serving.worker.startup import start_engine
+from support.checkpoints import SMOLLM2, TINY_QWEN3, load_reference, reference_logits, save_checkpoint
+from support.servers import ROOT
+
+PROMPT = [(5 * index * index) % 250 for index in range(40)]
+
+
+def error_in_w8a8(folder):
+    """Of the logits at every position, against transformers in float32."""
+    shape, loaded = replace(read_shape(folder), quantized=True), []
+    tensors = weights.load_weights(SafetensorsCheckpoint(folder), shape, torch.empty, loaded.append)
+    assert sum(loaded) == shape.weight_bytes(4) and tensors.stacked.down.dtype == torch.int8
+    batch = replace(build_batch([Chunk(0, PROMPT, array("i", [0]), True)], 64), sample_rows=torch.arange(len(PROMPT)))
+    model = PlainDecoder(shape, tensors, *shape.rope.tables(shape.head_dim, 64))
+    got = model.forward(batch, torch.zeros(shape.num_layers, 2, 64, shape.kv_width))
+    wanted = reference_logits(load_reference(folder), PROMPT)
+    return float((got - wanted).norm() / wanted.norm())
+
+
+@pytest.mark.parametrize("width", [48, 576, 5120])
+def test_the_rotation_keeps_lengths_undoes_itself_and_spreads_an_outlier(width):
+    rows = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
+    rows[:, 5] = 1000
+    assert torch.allclose(rotate(rows).norm(dim=1), rows.norm(dim=1))
+    assert torch.allclose(rotate(rotate(rows)), rows, atol=1e-3)
+    assert rotate(rows).abs().max() < 260
+
+
+@pytest.mark.parametrize("model", ["tiny_qwen3", "tiny_llama"], ids=["own-head", "tied-head"])
+def test_it_stays_close_to_transformers(request, model):
+    assert error_in_w8a8(request.getfixturevalue(model)) < 0.05
+
+
+def test_the_rotation_is_what_survives_an_outlier_channel(tmp_path, monkeypatch):
+    file = save_checkpoint(tmp_path, TINY_QWEN3) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.embed_tokens.weight"][:, 3] = 30  # the other channels are about 0.1
+    for name, gain in tensors.items():
+        if "layernorm" in name or name == "model.norm.weight":
+            gain.mul_(10)[3] = 0.01
+    save_file(tensors, file, {"format": "pt"})
+    rotated = error_in_w8a8(tmp_path)
+    monkeypatch.setattr(weights, "rotate", torch.Tensor.float)
+    assert 3 * rotated < error_in_w8a8(tmp_path)
+
+
+@pytest.mark.slow
+def test_smollm2s_perplexity_rises_by_under_three_percent():
+    compare = runpy.run_path(ROOT / "benchmarks/perplexity.py")["compare"]
+    count, plain, rounded, divergence = compare(locate_model(SMOLLM2), (ROOT / "benchmarks/prose.txt").read_text())
+    assert count > 2000 and rounded < 1.03 * plain and 0 < divergence < 0.03
+
+
+def test_the_cpu_kernels_give_a_tied_model_its_own_head(tiny_llama):
+    engine = start_engine(EngineConfig(model=tiny_llama, backend="cpu", quantization="w8a8"), tiny_llama)
+    executor = engine.executor
+    batch = build_batch([Chunk(0, PROMPT, array("i", range(8)), True)], executor.limits.block_size)
+    got = executor.forward(batch, executor.cache).logits[0].clone()
+    engine.close()
+    wanted = reference_logits(load_reference(tiny_llama), PROMPT)[-1]
+    assert (got - wanted).norm() < 0.05 * wanted.norm()
