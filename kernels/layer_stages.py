@@ -24,17 +24,24 @@ from pypto_lib.rows import (
 )
 from pypto_lib.token_attention import TokenAttention
 from pypto_serving.kernels.shape import KernelShape
-from pypto_serving.kernels.tiles import EPILOGUE_ROWS, ROPE_HEADS, ROW_TASKS
+from pypto_serving.kernels.tiles import EPILOGUE_ROWS, ROPE_HEADS, ROW_TASKS, Bucket
 
 
 @dataclass(frozen=True)
 class LayerStages:
     shape: KernelShape
-    tiles: MatmulTiles
-    norm_rows: int
+    bucket: Bucket
     args: SimpleNamespace  # the program's tensors
     tokens: Scalar
     layer: Scalar  # within the launch
+
+    @property
+    def tiles(self) -> MatmulTiles:
+        return self.bucket.matmul
+
+    @property
+    def norm_rows(self) -> int:
+        return 1 if self.bucket.by_token else self.tiles.rows
 
     def before_attention(self) -> None:
         """Write each token's rotated query to `queries`, and its key and value to its slot of the cache."""

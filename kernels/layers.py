@@ -50,7 +50,7 @@ class LayersProgram(Program):
 
     @property
     def _diagonals_shape(self) -> tuple[int, int]:
-        return (1, 1) if self.chunk_attention else (self.bucket.matmul.rows * self.shape.heads, self.shape.kv_width)
+        return (self.bucket.matmul.rows * self.shape.heads, self.shape.kv_width) if self.bucket.by_token else (1, 1)
 
     def __repr__(self) -> str:
         # PyPTO tells the binaries of one function apart by the text of what it captured.
@@ -118,23 +118,25 @@ class LayersProgram(Program):
         # Every stage starts with a barrier, so no layer overwrites a tensor that the one before still reads.
         for layer in pypto.loop(layers, name="layer", idx_name="layer_index"):
             tokens = args.query_starts[args.context_lens.shape[0]]
-            stages = LayerStages(self.shape, self.bucket.matmul, self.bucket.norm_rows, args, tokens, layer)
-            if self.chunk_attention:
-                stages.before_attention()
-            else:
+            stages = LayerStages(self.shape, self.bucket, args, tokens, layer)
+            if self.bucket.by_token:
                 stages.before_token_attention(self.token_attention)
+            else:
+                stages.before_attention()
             self._attend(args, first_slot=layer * (args.keys.shape[0] // layers))
             stages.after_attention()
 
     def _attend(self, args: SimpleNamespace, first_slot: Scalar) -> None:
         requests = args.page_table, args.context_lens, args.query_starts
         cache = PagedCache(args.keys, args.values, first_slot, self.shape.page_size, *requests)
+        query_of = functools.partial(self.token_attention.spread, args.queries, args.head_selector)
+        if self.bucket.by_token:
+            query_of = functools.partial(self.token_attention.read_diagonal, args.diagonals)
         for request in cache.requests():
-            singly, query_of = request.new, functools.partial(self.token_attention.read_diagonal, args.diagonals)
+            singly = request.new
             if self.chunk_attention:
                 # Loops that run no times, because a condition would double the paths to compile.
                 singly = request.new * (FEW_TOKENS + 1 - request.new).max(0).min(1)
                 chunk = request.new - singly
                 self.chunk_attention.attend(cache, request, chunk, args.queries, args.causal_mask, args.attended)
-                query_of = functools.partial(self.token_attention.spread, args.queries, args.head_selector)
             self.token_attention.attend(cache, request, singly, query_of, args.length_mask, args.attended)

@@ -29,8 +29,9 @@ class Bucket:
 
     name: str
     matmul: MatmulTiles
-    norm_rows: int  # tokens per loop body, where they are normalised or quantised
     task_pages: int  # pages per cube task, for single tokens
+    # Norms and RoPE take one token at a time, in few tasks. Its cache writes form a chain, so this suits few tokens.
+    by_token: bool = False
     token_block: int = 1024  # keys per softmax, for single tokens
     chunk_block: int | None = None  # the same for longer chunks; None if the bucket takes none
     min_context: int = 0  # it takes only steps with a request longer than this
@@ -46,10 +47,10 @@ _FOUR_ROWS = MatmulTiles(4, DOUBLE_BUFFERED, merged=3, epilogue_tiles=4)
 # A step runs in the first bucket that takes it.
 BUCKETS = (
     # A token's blocks run side by side but merge one after another, so a long context needs large ones.
-    Bucket("long4", _FOUR_ROWS, norm_rows=1, task_pages=4, token_block=4096, min_context=8192),
-    Bucket("decode4", _FOUR_ROWS, norm_rows=1, task_pages=1),
-    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=3), norm_rows=16, task_pages=4),
-    Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), norm_rows=64, task_pages=4),
-    Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), norm_rows=128, task_pages=4, chunk_block=512),
+    Bucket("long4", _FOUR_ROWS, task_pages=4, by_token=True, token_block=4096, min_context=8192),
+    Bucket("decode4", _FOUR_ROWS, task_pages=1, by_token=True),
+    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=3), task_pages=4),
+    Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), task_pages=4),
+    Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), task_pages=4, chunk_block=512),
 )
 HEAD = MatmulTiles(64, DOUBLE_BUFFERED, merged=5)

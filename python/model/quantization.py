@@ -12,16 +12,24 @@ from torch.nn.functional import linear
 
 _LARGEST_CODE = 127
 _SMALLEST_PEAK = 1e-20  # keeps a row of zeros from dividing by zero
-_MAX_MIXED_CHANNELS = 128  # the time to load grows with this
+_BLOCK = 64
 
 
 def rotate(rows: torch.Tensor) -> torch.Tensor:
-    """Mix each block of neighbouring columns by a Hadamard matrix, in float32. It is its own inverse."""
-    size = math.gcd(rows.shape[-1], _MAX_MIXED_CHANNELS)
-    hadamard = torch.ones(1, 1)
-    while len(hadamard) < size:
-        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
-    return (rows.float().reshape(-1, size) @ (hadamard / size**0.5)).view(rows.shape)
+    """Mix all the columns by an orthogonal matrix that is its own inverse, in float32.
+
+    It is a Hartley transform within blocks and another across them, which costs far less than one of the whole width.
+    """
+    width = rows.shape[-1]
+    block = math.gcd(width, _BLOCK)
+    within = rows.float().reshape(-1, block) @ _hartley(block)
+    return (_hartley(width // block) @ within.view(-1, width // block, block)).view(rows.shape)
+
+
+def _hartley(size: int) -> torch.Tensor:
+    steps = torch.arange(size, dtype=torch.float64)
+    angles = torch.outer(steps, steps) * (math.tau / size)
+    return ((angles.cos() + angles.sin()) / size**0.5).float()
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

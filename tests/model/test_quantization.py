@@ -40,7 +40,7 @@ def test_the_rotation_keeps_lengths_undoes_itself_and_spreads_an_outlier(width):
     rows[:, 5] = 1000
     assert torch.allclose(rotate(rows).norm(dim=1), rows.norm(dim=1))
     assert torch.allclose(rotate(rotate(rows)), rows, atol=1e-3)
-    assert rotate(rows).abs().max() < 260
+    assert rotate(rows).abs().max() < 2100 / width**0.5 + 5
 
 
 @pytest.mark.parametrize("model", ["tiny_qwen3", "tiny_llama"], ids=["own-head", "tied-head"])
@@ -51,10 +51,10 @@ def test_it_stays_close_to_transformers(request, model):
 def test_the_rotation_is_what_survives_an_outlier_channel(tmp_path, monkeypatch):
     file = save_checkpoint(tmp_path, TINY_QWEN3) / "model.safetensors"
     tensors = load_file(file)
-    tensors["model.embed_tokens.weight"][:, 3] = 30  # the other channels are about 0.1
+    tensors["model.embed_tokens.weight"][:, 3] = 8  # the other channels are about 0.1
     for name, gain in tensors.items():
         if "layernorm" in name or name == "model.norm.weight":
-            gain.mul_(10)[3] = 0.01
+            gain[3] = 0.01
     save_file(tensors, file, {"format": "pt"})
     rotated = error_in_w8a8(tmp_path)
     monkeypatch.setattr(weights, "rotate", torch.Tensor.float)
