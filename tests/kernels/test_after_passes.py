@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pypto_serving.worker.npu.kernel_decoder import KernelDecoder
-from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, W8A8_TOLERANCE, Rig, make_device, row_error
+from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, W8A8_TOLERANCE, Rig, make_device, row_error, slow
 
 pytestmark = pytest.mark.sim
 
@@ -24,29 +24,30 @@ def checking_rig(settings, page, **options):
     return Rig(make_device("a2a3sim", check_passes=CHECKED_PASSES), settings, page, **options)
 
 
-@pytest.mark.parametrize(("settings", "page"), [(WIDE_QWEN3, 128), (LLAMA, 16)], ids=["qwen3", "llama"])
+@pytest.mark.parametrize(("settings", "page"), [(WIDE_QWEN3, 128), slow(LLAMA, 16)], ids=["qwen3", "llama"])
 @pytest.mark.parametrize("spans", [DECODES, CHUNKS], ids=["decode4", "prefill"])
 def test_embedding_and_layers(settings, page, spans):
     checking_rig(settings, page).run_layer(spans).assert_small()
 
 
-@pytest.mark.parametrize("spans", [[(1030, 1), (9, 6)], [(9, 7)] * 5], ids=["decode16", "decode64"])
+@pytest.mark.parametrize("spans", [[(1030, 1), (9, 6)], slow([(9, 7)] * 5)], ids=["decode16", "decode64"])
 def test_the_larger_buckets(spans):
     checking_rig(WIDE_QWEN3, 128).run_layer(spans).assert_small()
 
 
+@pytest.mark.slow
 def test_the_bucket_for_long_contexts():
     rig, spans = checking_rig(QWEN3 | dict(max_position_embeddings=9000), 128), [(8200, 1), (3, 1)]
     assert rig.program_for(spans).name == "long4"
     rig.run_layer(spans).assert_small()
 
 
-@pytest.mark.parametrize("spans", [DECODES[:2], [(3, 21)]], ids=["decode4", "prefill"])
+@pytest.mark.parametrize("spans", [DECODES[:2], slow([(3, 21)])], ids=["decode4", "prefill"])
 def test_w8a8(spans):
     checking_rig(WIDE_QWEN3, 128, quantized=True).run_layer(spans).assert_small(W8A8_TOLERANCE)
 
 
-@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "w8a8"])
+@pytest.mark.parametrize("quantized", [False, slow(True)], ids=["bf16", "w8a8"])
 def test_two_layers_in_overlapping_panels(quantized):
     from pypto_serving.kernels.layers import LayersProgram
 

@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, Rig, make_device
+from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, Rig, make_device, slow
 
 
 def decodes(*context_lens):
     return [(length - 1, 1) for length in context_lens]
 
 
-@pytest.mark.parametrize("page", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("page", [16, slow(32), slow(64), 128, slow(256)])
 def test_contexts_that_end_at_the_edges_of_pages_and_key_blocks(platform, page):
     rig = Rig(make_device(platform), QWEN3, page)
     block = rig.kernels.programs.layers[0].token_attention.block
@@ -21,7 +21,7 @@ def test_without_the_qk_norm(platform):
     Rig(make_device(platform), LLAMA).run_layer(decodes(3, 16, 300)).assert_small()
 
 
-@pytest.mark.parametrize(("requests", "bucket"), [(4, "decode4"), (5, "decode16"), (35, "decode64"), (65, "prefill")])
+@pytest.mark.parametrize(("requests", "bucket"), [(4, "decode4"), slow(5, "decode16"), (17, "decode64"), slow(65, "prefill")])
 def test_any_number_of_requests(platform, requests, bucket):
     rig = Rig(make_device(platform))
     assert rig.kernels.programs.layers_for([1] * requests).name == bucket
@@ -34,14 +34,14 @@ def test_short_chunks_attend_token_by_token_and_causally(platform):
     rig.run_layer([(0, 8), (126, 3), (40, 1)]).assert_small()
 
 
-@pytest.mark.parametrize("spans", [decodes(3, 140), [(20, 30), (7, 1)]], ids=["decode", "prefill"])
+@pytest.mark.parametrize("spans", [decodes(3, 140), slow([(20, 30), (7, 1)])], ids=["decode", "prefill"])
 def test_several_layers_in_a_launch_and_a_shorter_last_launch(platform, spans):
     device = make_device(platform)
     device.max_layers_per_launch = lambda shape: 2
     Rig(device, QWEN3 | dict(num_hidden_layers=3)).run_layer(spans).assert_small()
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(2, 2, 128), (8, 1, 128), (4, 2, 32)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [slow(2, 2, 128), (8, 1, 128), slow(4, 2, 32)])
 def test_other_groupings_of_heads(platform, heads, kv_heads, head_dim):
     settings = QWEN3 | dict(num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim)
     Rig(make_device(platform), settings).run_layer(decodes(2, 140)).assert_small()
@@ -62,6 +62,12 @@ def test_control_a_context_one_token_short_fails(platform):
         decodes(5, 17), sabotage=lambda batch: replace(batch, context_lens=batch.context_lens - 1)
     )
     assert errors.update > 5 * TOLERANCE
+
+
+def test_a_long_context_takes_larger_blocks(platform):
+    rig = Rig(make_device(platform), QWEN3 | dict(max_position_embeddings=9000), 128)
+    assert [rig.program_for(decodes(length, 2)).name for length in (8192, 8193)] == ["decode4", "long4"]
+    rig.run_layer(decodes(8193, 2)).assert_small()
 
 
 @pytest.mark.slow

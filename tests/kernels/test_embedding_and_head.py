@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pypto_serving.model.batch import build_batch
-from support.kernel_rig import QWEN3, TOLERANCE, Rig, make_device, row_error
+from support.kernel_rig import QWEN3, TOLERANCE, Rig, make_device, row_error, slow
 
 
 def predict(rig, hidden, rows):
@@ -27,7 +27,7 @@ def test_embedding_and_rope_rows_are_exact(platform, spans):
     assert torch.equal(rig.fetch(embedded.sin), rig.reference.sin[batch.positions])
 
 
-@pytest.mark.parametrize(("vocab", "rows"), [(320, [39]), (1003, [*range(36, 0, -2), 5]), (151_936, [0, 39, 7])])
+@pytest.mark.parametrize(("vocab", "rows"), [(320, [39]), (1003, [*range(36, 0, -2), 5]), slow(151_936, [0, 39, 7])])
 def test_logits_and_greedy_ids_of_the_sampled_rows(platform, hidden, vocab, rows):
     rig = Rig(make_device(platform), QWEN3 | dict(vocab_size=vocab))
     logits, greedy = predict(rig, hidden, rows)
@@ -36,7 +36,7 @@ def test_logits_and_greedy_ids_of_the_sampled_rows(platform, hidden, vocab, rows
     assert greedy.tolist() == logits.argmax(-1).tolist()
 
 
-@pytest.mark.parametrize(("vocab", "samples"), [(40, 2), (1003, 70), (151_936, 2)])
+@pytest.mark.parametrize(("vocab", "samples"), [(40, 2), slow(1003, 70), (151_936, 2)])
 def test_the_candidates_are_the_largest_logits_in_order(platform, hidden, vocab, samples):
     rig = Rig(make_device(platform), QWEN3 | dict(vocab_size=vocab))
     rows = torch.arange(samples, dtype=torch.int32) % len(hidden)

@@ -23,6 +23,7 @@ def last_logits(rig, cuts, neighbours=0):
     return rig.fetch(prediction.logits)[-1]
 
 
+@pytest.mark.slow
 def test_a_repeat_is_exact_and_batching_or_chunking_only_moves_roundings(platform):
     rig = Rig(make_device(platform), QWEN3 | dict(num_hidden_layers=2), 128)
     alone = last_logits(rig, [149, 150])

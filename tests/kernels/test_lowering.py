@@ -54,9 +54,8 @@ def assert_lowers(name, shape):
     assert 0 < stack < STACK_BYTES
 
 
-@pytest.mark.parametrize("name", ["embedding", "head"])
-def test_qwen3_14b(name):
-    assert_lowers(name, QWEN3_14B)
+def test_the_head_of_qwen3_14b():
+    assert_lowers("head", QWEN3_14B)
 
 
 @pytest.mark.slow

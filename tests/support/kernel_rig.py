@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 
 from pypto_serving.core.page_pool import pages_for
@@ -24,6 +25,11 @@ W8A8_TOLERANCE = 0.05
 
 QWEN3 = TINY_QWEN3 | dict(num_hidden_layers=1, max_position_embeddings=4096)
 LLAMA = TINY_LLAMA | dict(num_hidden_layers=1, max_position_embeddings=4096, rms_norm_eps=1e-5)
+
+
+def slow(*values, **options):
+    """A case that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def make_device(platform, **options):

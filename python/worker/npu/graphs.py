@@ -54,7 +54,8 @@ class LayerGraphs:
         if max_requests > max(capacities.values()):
             capacities[largest] = max_requests
         pages = pages_for(largest.shape.positions, largest.shape.page_size)
-        self._inputs = {program: _Inputs(kernels, capacity, pages) for program, capacity in capacities.items()}
+        # Largest first, so that the others' workspaces fit in the memory that it leaves in their shared pool.
+        self._inputs = {program: _Inputs(kernels, size, pages) for program, size in reversed(capacities.items())}
         launches: list[Callable[[], None]] = [
             functools.partial(kernels.launch_layers, program, inputs.embedded, inputs.routing, cache)
             for program, inputs in self._inputs.items()

@@ -7,6 +7,8 @@ from pypto_serving.core.config import EngineConfig
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.registration import register_model
 from pypto_serving.worker.backends import create_executor
+from pypto_serving.worker.npu.sizing import activation_bytes
+from support.kernel_rig import slow
 
 
 def create(model, platform, **options):
@@ -21,14 +23,17 @@ def compiled(model, platform, **options):
 
 
 @pytest.mark.parametrize("max_model_len", [2, 512])
+@pytest.mark.slow
 def test_the_start_up_check_passes(platform, tiny_qwen3, max_model_len):
     compiled(tiny_qwen3, platform, max_model_len=max_model_len).check_kernels()
 
 
+@pytest.mark.slow
 def test_the_start_up_check_passes_in_w8a8(platform, tiny_qwen3):
     compiled(tiny_qwen3, platform, quantization="w8a8", max_num_seqs=2).check_kernels()
 
 
+@pytest.mark.slow
 def test_the_start_up_check_passes_without_the_qk_norm(platform, tiny_llama):
     compiled(tiny_llama, platform, block_size=16).check_kernels()
 
@@ -36,11 +41,11 @@ def test_the_start_up_check_passes_without_the_qk_norm(platform, tiny_llama):
 @pytest.mark.parametrize(
     ("program", "argument", "spoil", "named"),
     [
-        ("prefill", "causal_mask", torch.zeros_like, "prefill kernel's output"),
+        slow("prefill", "causal_mask", torch.zeros_like, "prefill kernel's output"),
         ("decode4", "sin", torch.neg, "decode4 kernel's"),
-        ("decode16", "down", lambda weight: weight * torch.nan, "decode16 kernel's output"),
-        ("head", "top_ids", torch.zeros_like, "head kernel's list of candidates"),
-        ("head", "sample_rows", torch.zeros_like, "head kernel's output"),
+        slow("decode16", "down", lambda weight: weight * torch.nan, "decode16 kernel's output"),
+        slow("head", "top_ids", torch.zeros_like, "head kernel's list of candidates"),
+        slow("head", "sample_rows", torch.zeros_like, "head kernel's output"),
     ],
 )
 def test_the_start_up_check_refuses_a_wrong_kernel(platform, tiny_qwen3, monkeypatch, program, argument, spoil, named):
@@ -74,5 +79,6 @@ def test_the_simulator_reports_the_tensors_of_a_step_and_not_the_interpreters_me
     # Two float32 residual streams, RoPE rows, and the stages' bf16 results; then the warm-up's one page.
     tensors = 256 * (2 * 128 * 4 + 64 * 4 + (128 + 2 * 640 + executor.shape.mlp_size) * 2) + 2 * 128 * 128 * 2
     assert tensors <= memory.activation_bytes < 1.1 * tensors
+    assert activation_bytes(executor.shape, executor.limits) == pytest.approx(memory.activation_bytes, rel=0.1)
     executor.close()
     assert executor.read_memory().held == 0

@@ -31,8 +31,9 @@ def loaded(launches, tiny_qwen3, monkeypatch):
 
 
 def chunks(*spans):
+    """Every token of a short chunk samples, as in speculation."""
     return [
-        Chunk(cached, [7 + index] * new, array("i", [2 * index + 1, 2 * index]), True)
+        Chunk(cached, [7 + index] * new, array("i", [2 * index + 1, 2 * index]), True, (new - 1) * (new <= 4))
         for index, (cached, new) in enumerate(spans)
     ]
 
@@ -65,7 +66,8 @@ def test_a_decode_is_one_replay_a_prompt_is_launched_and_each_waits_once(npu, la
     executor = loaded()
     executor.allocate_pages(4)
     assert count_step(npu, launches, executor, (4, 1), (0, 1)) == (2, 1, 1)
-    assert count_step(npu, launches, executor, (0, 12)) == (3, 0, 1)
+    # With a prompt, the decode still shares its one pass over the weights.
+    assert count_step(npu, launches, executor, (0, 12), (4, 1)) == (3, 0, 1)
 
 
 def test_enforce_eager(npu, launches, loaded, caplog):
@@ -89,6 +91,7 @@ def test_a_graph_that_fails_or_is_wrong_falls_back_with_a_warning(npu, launches,
     assert count_step(npu, launches, executor, (4, 1)) == (3, 0, 1)
 
 
+@pytest.mark.slow
 def test_the_warm_up_counts_the_graphs_memory(npu, loaded):
     def held_after_warm_up(**options):
         executor = loaded(max_num_batched_tokens=2, **options)

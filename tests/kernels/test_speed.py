@@ -1,0 +1,39 @@
+"""One layer's cycles in PyPTO's cost model, which are deterministic. benchmarks/modelled_steps.py prints them."""
+
+from dataclasses import replace
+
+import pytest
+
+from pypto_serving.model.qwen3_14b import QWEN3_14B
+from pypto_serving.worker.npu.step_model import model_kernel
+from support.kernel_rig import slow
+
+pytestmark = pytest.mark.sim
+
+
+def check_cycles(timeline, recorded):
+    assert timeline.cycles < 1.05 * recorded, f"{timeline.program} has slowed"
+    assert timeline.cycles > 0.95 * recorded, "record the new figure here and in docs/kernel-speed.md"
+
+
+@pytest.mark.parametrize(
+    ("spans", "quantized", "recorded"),
+    [
+        slow([(1023, 1)], False, 857_206, id="decode-1"),
+        pytest.param([(3337, 1)] * 16, False, 1_398_399, id="decode-16"),
+        slow([(1023, 1)] * 64, False, B64, id="decode-64"),
+        slow([(0, 512)], False, PREFILL, id="prefill"),
+        slow([(1023, 1)], True, W8A8, id="w8a8"),
+    ],
+)
+def test_a_layer_of_qwen3_14b_has_not_slowed(spans, quantized, recorded):
+    check_cycles(model_kernel(replace(QWEN3_14B, quantized=quantized), spans, "layer").timeline, recorded)
+
+
+@pytest.mark.slow
+def test_one_long_request_attends_on_every_core():
+    timeline = model_kernel(QWEN3_14B, [(31_999, 1)], "layer").timeline
+    check_cycles(timeline, LONG)
+    attention = 2  # the stages before it are the norm and the QKV product
+    cores = timeline.cube_cores + timeline.vector_cores
+    assert sum(any(task.stage == attention for task in core) for core in cores) == 24 + 48
