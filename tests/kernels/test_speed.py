@@ -21,9 +21,9 @@ def check_cycles(timeline, recorded):
     [
         slow([(1023, 1)], False, 857_206, id="decode-1"),
         pytest.param([(3337, 1)] * 16, False, 1_398_399, id="decode-16"),
-        slow([(1023, 1)] * 64, False, B64, id="decode-64"),
-        slow([(0, 512)], False, PREFILL, id="prefill"),
-        slow([(1023, 1)], True, W8A8, id="w8a8"),
+        slow([(1023, 1)] * 64, False, 1_491_715, id="decode-64"),
+        slow([(0, 512)], False, 3_772_764, id="prefill"),
+        slow([(1023, 1)], True, 576_427, id="w8a8"),
     ],
 )
 def test_a_layer_of_qwen3_14b_has_not_slowed(spans, quantized, recorded):
@@ -33,7 +33,7 @@ def test_a_layer_of_qwen3_14b_has_not_slowed(spans, quantized, recorded):
 @pytest.mark.slow
 def test_one_long_request_attends_on_every_core():
     timeline = model_kernel(QWEN3_14B, [(31_999, 1)], "layer").timeline
-    check_cycles(timeline, LONG)
+    check_cycles(timeline, 1_132_743)
     attention = 2  # the stages before it are the norm and the QKV product
     cores = timeline.cube_cores + timeline.vector_cores
     assert sum(any(task.stage == attention for task in core) for core in cores) == 24 + 48
