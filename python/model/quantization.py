@@ -1,10 +1,35 @@
-"""W8A8: int8 weights with a scale for each output, times int8 activations with a scale for each token."""
+"""W8A8: int8 weights with a scale for each output, times int8 activations with a scale for each token.
+
+A few channels of the residual stream are far larger than the rest, and would set each token's scale. So the model is
+loaded in a rotated basis, which spreads them out. RMSNorm without its gain commutes with a rotation, so once the gains
+are folded into the weights the model computes the same function, with no calibration data and no work at run time.
+"""
+
+import math
 
 import torch
 from torch.nn.functional import linear
 
 _LARGEST_CODE = 127
 _SMALLEST_PEAK = 1e-20  # keeps a row of zeros from dividing by zero
+_BLOCK = 64
+
+
+def rotate(rows: torch.Tensor) -> torch.Tensor:
+    """Mix all the columns by an orthogonal matrix that is its own inverse, in float32.
+
+    It is a Hartley transform within blocks and another across them, which costs far less than one of the whole width.
+    """
+    width = rows.shape[-1]
+    block = math.gcd(width, _BLOCK)
+    within = rows.float().reshape(-1, block) @ _hartley(block)
+    return (_hartley(width // block) @ within.view(-1, width // block, block)).view(rows.shape)
+
+
+def _hartley(size: int) -> torch.Tensor:
+    steps = torch.arange(size, dtype=torch.float64)
+    angles = torch.outer(steps, steps) * (math.tau / size)
+    return ((angles.cos() + angles.sin()) / size**0.5).float()
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

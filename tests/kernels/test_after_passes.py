@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pypto_serving.worker.npu.kernel_decoder import KernelDecoder
-from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, W8A8_TOLERANCE, Rig, make_device, row_error
+from support.kernel_rig import LLAMA, QWEN3, TOLERANCE, W8A8_TOLERANCE, Rig, make_device, row_error, slow
 
 pytestmark = pytest.mark.sim
 
@@ -24,29 +24,36 @@ def checking_rig(settings, page, **options):
     return Rig(make_device("a2a3sim", check_passes=CHECKED_PASSES), settings, page, **options)
 
 
-@pytest.mark.parametrize(("settings", "page"), [(WIDE_QWEN3, 128), (LLAMA, 16)], ids=["qwen3", "llama"])
+@pytest.mark.parametrize(("settings", "page"), [(WIDE_QWEN3, 128), slow(LLAMA, 16)], ids=["qwen3", "llama"])
 @pytest.mark.parametrize("spans", [DECODES, CHUNKS], ids=["decode4", "prefill"])
 def test_embedding_and_layers(settings, page, spans):
     checking_rig(settings, page).run_layer(spans).assert_small()
 
 
-@pytest.mark.parametrize("spans", [[(1030, 1), (9, 6)], [(9, 7)] * 5], ids=["decode16", "decode64"])
+@pytest.mark.parametrize("spans", [[(1030, 1), (9, 6)], slow([(9, 7)] * 5)], ids=["decode16", "decode64"])
 def test_the_larger_buckets(spans):
     checking_rig(WIDE_QWEN3, 128).run_layer(spans).assert_small()
 
 
-@pytest.mark.parametrize("spans", [DECODES[:2], [(3, 21)]], ids=["decode4", "prefill"])
+@pytest.mark.slow
+def test_the_bucket_for_long_contexts():
+    rig, spans = checking_rig(QWEN3 | dict(max_position_embeddings=9000), 128), [(8200, 1), (3, 1)]
+    assert rig.program_for(spans).name == "long4"
+    rig.run_layer(spans).assert_small()
+
+
+@pytest.mark.parametrize("spans", [DECODES[:2], slow([(3, 21)])], ids=["decode4", "prefill"])
 def test_w8a8(spans):
     checking_rig(WIDE_QWEN3, 128, quantized=True).run_layer(spans).assert_small(W8A8_TOLERANCE)
 
 
-@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "w8a8"])
+@pytest.mark.parametrize("quantized", [False, slow(True)], ids=["bf16", "w8a8"])
 def test_two_layers_in_overlapping_panels(quantized):
     from pypto_serving.kernels.layers import LayersProgram
-    from pypto_serving.kernels.tiles import BUCKETS
 
     rig = checking_rig(WIDE_QWEN3 | dict(num_hidden_layers=2), 128, quantized=quantized)
-    bucket = replace(BUCKETS[0], matmul=replace(BUCKETS[0].matmul, panel_bytes=200_000))
+    bucket = rig.program_for(DECODES).bucket
+    bucket = replace(bucket, matmul=replace(bucket.matmul, panel_bytes=200_000))
     count, width = bucket.matmul.panels(784, 2 * 640 * (1 if quantized else 2))
     assert count * width > 784 > width
     programs = replace(rig.kernels.programs, layers=(LayersProgram(rig.kernel_shape, bucket),))
@@ -55,11 +62,11 @@ def test_two_layers_in_overlapping_panels(quantized):
 
 
 def test_head():
-    from pypto_serving.kernels.head import build_head
+    from pypto_serving.kernels.head import HeadProgram
     from pypto_serving.kernels.tiles import HEAD
 
     rig = checking_rig(WIDE_QWEN3 | dict(vocab_size=9003), 128)  # three sorted tiles, and three panels
-    head = build_head(rig.kernel_shape, replace(HEAD, panel_bytes=4 << 20))
+    head = HeadProgram(rig.kernel_shape, replace(HEAD, panel_bytes=4 << 20))
     rig.kernels.programs = replace(rig.kernels.programs, head=head)
     hidden = torch.randn(30, 640, generator=torch.Generator().manual_seed(0))
     prediction = rig.kernels.predict(hidden, torch.arange(5, dtype=torch.int32))
