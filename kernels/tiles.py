@@ -6,7 +6,7 @@ from pypto_lib.cube import KIB, MatmulTiles, WeightBuffers
 
 EMBEDDING_ROWS = 128
 FEW_TOKENS = 8  # a chunk of up to this many, such as a speculated one, attends token by token
-MAX_BLOCK_PAGES = 8  # each page is a separate load, and a separate node in the graph
+MAX_BLOCK_PAGES = 8  # for small pages: each is a separate load, and a separate node in the graph
 
 # How much vector work makes one task.
 ROW_TASKS = 12  # at most, for a tile of tokens that is normalised or quantised
@@ -30,17 +30,26 @@ class Bucket:
     name: str
     matmul: MatmulTiles
     task_pages: int  # pages per cube task, for single tokens
+    # Norms and RoPE take one token at a time, in few tasks. Its cache writes form a chain, so this suits few tokens.
+    by_token: bool = False
     token_block: int = 1024  # keys per softmax, for single tokens
     chunk_block: int | None = None  # the same for longer chunks; None if the bucket takes none
+    min_context: int = 0  # it takes only steps with a request longer than this
 
-    def takes(self, tokens: int, longest_chunk: int) -> bool:
-        return self.chunk_block is not None or (tokens <= self.matmul.rows and longest_chunk <= FEW_TOKENS)
+    def takes(self, tokens: int, longest_chunk: int, longest_context: int) -> bool:
+        fits = self.chunk_block is not None or (tokens <= self.matmul.rows and longest_chunk <= FEW_TOKENS)
+        return fits and longest_context > self.min_context
 
+
+# A task's code is unrolled, and must fit a core's 32 KB stack. That is what limits `merged`.
+_FOUR_ROWS = MatmulTiles(4, DOUBLE_BUFFERED, merged=3, epilogue_tiles=4)
 
 # A step runs in the first bucket that takes it.
 BUCKETS = (
-    Bucket("decode4", MatmulTiles(4, FULL, merged=6), task_pages=1),
-    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=6), task_pages=4),
+    # A token's blocks run side by side but merge one after another, so a long context needs large ones.
+    Bucket("long4", _FOUR_ROWS, task_pages=4, by_token=True, token_block=4096, min_context=8192),
+    Bucket("decode4", _FOUR_ROWS, task_pages=1, by_token=True),
+    Bucket("decode16", MatmulTiles(16, DOUBLE_BUFFERED, merged=3), task_pages=4),
     Bucket("decode64", MatmulTiles(64, DOUBLE_BUFFERED, merged=2), task_pages=4),
     Bucket("prefill", MatmulTiles(128, FULL, row_tiles=4), task_pages=4, chunk_block=512),
 )
