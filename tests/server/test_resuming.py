@@ -67,8 +67,14 @@ def server(tiny_qwen3, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
-@pytest.mark.parametrize("phase", ["prefill", "decode", "export", "import"], ids=["prefill", "decode", "out", "in"])
+@pytest.mark.parametrize(
+    ("phase", "how"),
+    [
+        *((phase, "SIGKILL") for phase in ("prefill", "decode", "export", "import")),
+        ("decode", "SIGSTOP"),
+        *(pytest.param(phase, "SIGSTOP", marks=pytest.mark.slow) for phase in ("prefill", "export", "import")),
+    ],
+)
 def test_a_fault_in_a_step_or_a_swap_changes_no_reply(server, undisturbed, phase, how):
     restarts = server.info["replicas"][0]["restarts"]
     assert replies_despite(server, phase, how) == undisturbed
