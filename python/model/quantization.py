@@ -29,7 +29,7 @@ def rotate(rows: torch.Tensor) -> torch.Tensor:
 def _hartley(size: int) -> torch.Tensor:
     steps = torch.arange(size, dtype=torch.float64)
     angles = torch.outer(steps, steps) * (math.tau / size)
-    return ((angles.cos() + angles.sin()) / size**0.5).float()
+    return ((angles.cos() + angles.sin()) / math.sqrt(size)).float()
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

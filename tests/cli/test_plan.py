@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
+from pypto_lib.timeline import Task, Timeline
 from pypto_serving.cli.main import main
 from pypto_serving.model.qwen3_14b import QWEN3_14B
 from pypto_serving.model.shape import read_shape
+from pypto_serving.worker.npu import step_model
 from support.checkpoints import TINY_QWEN3
 from support.qwen3 import FOLDER, needs_qwen3_files
 
@@ -77,7 +79,8 @@ def test_bad_input(plan, capsys, flags, message):
 
 
 def test_only_a_simulation_needs_pypto(model):
-    script = "import sys; sys.modules['pypto'] = None; from pypto_serving.cli.main import main; main()"
+    script = "import sys; sys.modules['pypto'] = None; from pypto_lib.timeline import Task, Timeline
+from pypto_serving.cli.main import main; main()"
     command = [sys.executable, "-c", script, "plan", "--model", model]
     assert "27.51 GiB" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     refused = subprocess.run([*command, "--simulate"], capture_output=True, text=True)
@@ -85,7 +88,13 @@ def test_only_a_simulation_needs_pypto(model):
 
 
 @pytest.mark.sim
-def test_a_simulation_gives_each_kernel_and_a_trace(plan, model):
+@pytest.mark.parametrize("timelines", ["made-up", pytest.param("PyPTO's", marks=pytest.mark.slow)])
+def test_a_simulation_gives_each_kernel_and_a_trace(plan, model, monkeypatch, timelines):
+    if timelines == "made-up":
+        cycles = {"embedding": 9000, "layer": 90, "head": 1800}  # the layer's is below its floor
+        monkeypatch.setattr(
+            step_model, "_simulate", lambda _, __, kernel, ___: Timeline("decode4", [[Task(0, 0, cycles[kernel])]], [])
+        )
     (model / "config.json").write_text(json.dumps(TINY_QWEN3))
     printed = plan("--simulate", "--batch", 2, "--trace", model / "trace.json", "--json", model / "plan.json")
     assert "layer (decode4)" in printed and "not a device timing" in printed

@@ -21,7 +21,9 @@ def test_without_the_qk_norm(platform):
     Rig(make_device(platform), LLAMA).run_layer(decodes(3, 16, 300)).assert_small()
 
 
-@pytest.mark.parametrize(("requests", "bucket"), [(4, "decode4"), slow(5, "decode16"), (17, "decode64"), slow(65, "prefill")])
+@pytest.mark.parametrize(
+    ("requests", "bucket"), [(4, "decode4"), slow(5, "decode16"), (17, "decode64"), slow(65, "prefill")]
+)
 def test_any_number_of_requests(platform, requests, bucket):
     rig = Rig(make_device(platform))
     assert rig.kernels.programs.layers_for([1] * requests).name == bucket

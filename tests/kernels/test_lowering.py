@@ -17,6 +17,7 @@ SIZES = {
     "14B": QWEN3_14B,
     "14B-w8a8": QWEN3_14B | dict(quantized=True),
     "32B": QWEN3 | dict(hidden=5120, mlp=25_600, heads=64),
+    "32B-w8a8": QWEN3 | dict(hidden=5120, mlp=25_600, heads=64, quantized=True),
     "0.6B-small-pages-yarn": QWEN3 | dict(hidden=1024, mlp=3072, heads=16, page_size=16, positions=131_072),
     "0.6B-large-pages": QWEN3 | dict(hidden=1024, mlp=3072, heads=16, page_size=256),
 }
@@ -52,10 +53,6 @@ def assert_lowers(name, shape):
     stack = max(40 * outer + 24 * inner + 8 * sizes for outer, inner, sizes in counts)
     print(name, stack)
     assert 0 < stack < STACK_BYTES
-
-
-def test_the_head_of_qwen3_14b():
-    assert_lowers("head", QWEN3_14B)
 
 
 @pytest.mark.slow

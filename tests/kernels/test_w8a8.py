@@ -5,7 +5,9 @@ from support.kernel_rig import LLAMA, QWEN3, W8A8_TOLERANCE, Rig, make_device, s
 
 
 @pytest.mark.parametrize("settings", [QWEN3, slow(LLAMA)], ids=["qk-norm", "no-qk-norm"])
-@pytest.mark.parametrize("spans", [[(0, 1), (200, 1)], slow([(5, 3)] * 6), [(10, 140), (3, 1)]], ids=["4", "64", "prefill"])
+@pytest.mark.parametrize(
+    "spans", [[(0, 1), (200, 1)], slow([(5, 3)] * 6), [(10, 140), (3, 1)]], ids=["4", "64", "prefill"]
+)
 def test_it_matches_the_plain_decoder_in_w8a8(platform, settings, spans):
     Rig(make_device(platform), settings, quantized=True).run_layer(spans).assert_small(W8A8_TOLERANCE)
 

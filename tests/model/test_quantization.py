@@ -68,6 +68,7 @@ def test_smollm2s_perplexity_rises_by_under_three_percent():
     assert count > 2000 and rounded < 1.03 * plain and 0 < divergence < 0.03
 
 
+@pytest.mark.slow
 def test_the_cpu_kernels_give_a_tied_model_its_own_head(tiny_llama):
     engine = start_engine(EngineConfig(model=tiny_llama, backend="cpu", quantization="w8a8"), tiny_llama)
     executor = engine.executor

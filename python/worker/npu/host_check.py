@@ -19,7 +19,7 @@ _KERNELS, _CARD = PLATFORMS[1:], PLATFORMS[2:]
 _PYPTO = "0.2.0"
 _OLDEST_DRIVER, _OLDEST_CANN = (25, 2), (8, 5)
 # As torch_npu publishes them.
-_PAIRINGS = {
+_PAIRINGS: dict[tuple[int, ...], tuple[str, ...]] = {
     (9, 1): ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
     (9, 0): ("2.10.0", "2.9.0.post2"),
     (8, 5): ("2.9.0", "2.8.0.post2"),
