@@ -1,20 +1,28 @@
 """What the front process and a worker say to each other: MessagePack, each message after its length."""
 
 import struct
+from dataclasses import dataclass
 
 import msgspec
 
 from pypto_serving.core.config import EngineConfig
+from pypto_serving.core.logs import LogSettings
+from pypto_serving.core.page_receiver import PagesWanted
 from pypto_serving.core.registration import Registration
 from pypto_serving.core.request import NewRequest, TokenOutput
 from pypto_serving.core.stats import EngineStats
 from pypto_serving.core.timeline import Recording
 
+HEARTBEAT_SECONDS = 0.25
 
-class Start(msgspec.Struct, tag=True):
+
+@dataclass(frozen=True)
+class Start:
     config: EngineConfig
     folder: bytes  # a path need not be valid UTF-8
-    log_level: int
+    log: LogSettings
+    replica_index: int | None  # None for the only one
+    transfer_timeout: float | None  # makes it a decode worker
 
 
 class Abort(msgspec.Struct, tag=True, array_like=True):
@@ -23,6 +31,7 @@ class Abort(msgspec.Struct, tag=True, array_like=True):
 
 class Ready(msgspec.Struct, tag=True, array_like=True):
     registration: Registration
+    stats: EngineStats
 
 
 class Failed(msgspec.Struct, tag=True, array_like=True):
@@ -34,6 +43,23 @@ class Failed(msgspec.Struct, tag=True, array_like=True):
 class StepOutputs(msgspec.Struct, tag=True, array_like=True):
     outputs: list[TokenOutput]
     stats: EngineStats
+
+
+class Heartbeat(msgspec.Struct, tag=True, array_like=True):
+    """Comes from a side thread, so it shows that the process runs and not that its engine does."""
+
+    is_waiting: bool  # for requests or for another worker, which is a good reason to compute nothing
+
+
+class Prefill(msgspec.Struct, tag=True, array_like=True):
+    request: NewRequest
+    wanted: PagesWanted
+
+
+class CancelTransfer(msgspec.Struct, tag=True, array_like=True):
+    """No pages, or no more, will come to this address."""
+
+    address: bytes
 
 
 class ResetPrefixCache(msgspec.Struct, tag=True, array_like=True):
@@ -52,12 +78,12 @@ class StopProfile(msgspec.Struct, tag=True, array_like=True):
     """Answered with a `Recording`."""
 
 
-Command = NewRequest | Abort | ResetPrefixCache | StartProfile | StopProfile
-Report = Ready | Failed | StepOutputs | ResetAnswer | Recording
+Command = NewRequest | Abort | Prefill | CancelTransfer | ResetPrefixCache | StartProfile | StopProfile
+Report = Ready | Failed | StepOutputs | Heartbeat | PagesWanted | ResetAnswer | Recording
 
 LENGTH = struct.Struct("<I")
 
 
-def frame(message: msgspec.Struct) -> bytes:
+def frame(message: Start | Command | Report) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body

@@ -1,16 +1,19 @@
 """What an engine counts."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 
 class EngineStats(msgspec.Struct, array_like=True):
-    """Three gauges, then totals since start-up."""
+    """Gauges, then totals since start-up."""
 
     num_running: int = 0
     num_waiting: int = 0
     kv_usage: float = 0.0
+    num_free_pages: int = 0  # neither held nor pinned, though they may cache a prefix
+    num_free_host_pages: int = 0
 
     preemptions: int = 0
     swap_out_pages: int = 0
@@ -23,8 +26,22 @@ class EngineStats(msgspec.Struct, array_like=True):
     computed_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    transferred_pages: int = 0
+    transfer_fallbacks: int = 0
+
+    def after(self, earlier: "EngineStats") -> "EngineStats":
+        """These gauges, with totals that go on from those of an earlier engine."""
+        names = self.__struct_fields__
+        totals = {
+            name: _add(getattr(self, name), getattr(earlier, name)) for name in names[names.index("preemptions") :]
+        }
+        return msgspec.structs.replace(self, **totals)
 
     def count_lookup(self, num_tokens: int, hit_tokens: Mapping[str, int]) -> None:
         self.queried_tokens += num_tokens
         for tier, count in hit_tokens.items():
             self.hit_tokens[tier] += count
+
+
+def _add(total: Any, more: Any) -> Any:
+    return {key: total[key] + more[key] for key in total} if isinstance(total, dict) else total + more

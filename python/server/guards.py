@@ -27,6 +27,10 @@ class RequireApiKey:
             await error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))(scope, receive, send)
 
 
+def queue_is_full() -> HTTPException:
+    return HTTPException(429, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
+
+
 class QueueLimit:
     """Counts choices from their admission until their reply has been sent."""
 
@@ -38,7 +42,7 @@ class QueueLimit:
         if count > self._capacity:
             raise InvalidRequestError(f"This asks for {count} replies; the server takes {self._capacity} at once.", "n")
         if self._count + count > self._capacity:
-            raise HTTPException(429, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
+            raise queue_is_full()
 
     @contextmanager
     def holding(self, count: int) -> Iterator[None]:
@@ -48,3 +52,27 @@ class QueueLimit:
             yield
         finally:
             self._count -= count
+
+
+class Drain:
+    """Once it has begun, new work is refused while the replies in progress finish."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.num_open = 0
+
+    def guard(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["path"] != "/health" and scope.get("method") != "POST":
+                await app(scope, receive, send)
+            elif self.has_begun:
+                refusal = HTTPException(503, "The server is shutting down.", {"Connection": "close"})
+                await error_response(refusal)(scope, receive, send)
+            else:
+                self.num_open += 1
+                try:
+                    await app(scope, receive, send)
+                finally:
+                    self.num_open -= 1
+
+        return guarded

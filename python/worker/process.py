@@ -1,5 +1,6 @@
 """The worker process: an engine behind one inherited socket."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -21,10 +22,14 @@ from pypto_serving.core.engine import Engine
 from pypto_serving.core.errors import StartupError
 from pypto_serving.core.logs import log_to_stderr
 from pypto_serving.core.messages import (
+    HEARTBEAT_SECONDS,
     LENGTH,
     Abort,
+    CancelTransfer,
     Command,
     Failed,
+    Heartbeat,
+    Prefill,
     Ready,
     ResetAnswer,
     ResetPrefixCache,
@@ -40,6 +45,7 @@ from pypto_serving.worker.profiling import watch_engine
 log = logging.getLogger("pypto_serving.worker")
 
 _SECONDS_TO_UNWIND = 3
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 def _start_engine(config: EngineConfig, folder: Path) -> Engine:
@@ -48,74 +54,123 @@ def _start_engine(config: EngineConfig, folder: Path) -> Engine:
     return start_engine(config, folder)
 
 
+class _FrontGoneError(Exception):
+    """Its own kind, so that an EOFError or a broken pipe from anywhere else is reported as the fault it is."""
+
+
+class _Reporter:
+    """The worker's voice. A side thread adds heartbeats."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.is_idle = False
+        self.has_waited = False  # since the last heartbeat; only a loop that still turns sets it again
+        self._connection = connection
+        self._lock = threading.Lock()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def send(self, framed: bytes) -> None:
+        try:
+            with self._lock:
+                self._connection.sendall(framed)
+        except ConnectionError as error:
+            raise _FrontGoneError from error
+
+    def _beat(self) -> None:
+        with suppress(_FrontGoneError):
+            while True:
+                heartbeat, self.has_waited = Heartbeat(self.is_idle or self.has_waited), False
+                self.send(frame(heartbeat))
+                time.sleep(HEARTBEAT_SECONDS)
+
+
 def main(start_engine: Callable[[EngineConfig, Path], Engine] = _start_engine) -> None:
+    # A closed socket ends a worker too, but not one that is frozen or stuck in native code.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     connection = socket.socket(fileno=int(sys.argv[-1]))
     connection.set_inheritable(False)  # a compiler that outlived us must not hide our death
-    stream = connection.makefile("rb")
+    stream, reporter = connection.makefile("rb"), _Reporter(connection)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         start = msgspec.msgpack.decode(_receive(stream), type=Start)
-        log_to_stderr(start.log_level)
+        whose = {} if start.replica_index is None else {"replica": start.replica_index}
+        log_to_stderr(start.log.level, start.log.as_json, **whose)
         threading.Thread(target=_read_commands, args=(stream, commands), daemon=True).start()
         engine = start_engine(start.config, Path(os.fsdecode(start.folder)))
+        if start.transfer_timeout:
+            engine.leave_prompts_to_peers(start.transfer_timeout)
         gc.freeze()  # or each full collection would walk all of torch between two steps
-        connection.sendall(frame(Ready(engine.registration)))
-        _serve(engine, commands, connection)
-    except (EOFError, BrokenPipeError, ConnectionResetError):
-        return  # the front process has gone
+        reporter.send(frame(Ready(engine.registration, engine.stats)))
+        _serve(engine, commands, reporter)
+    except _FrontGoneError:
+        return
     except Exception as error:
         expected = isinstance(error, StartupError)
         if not expected:
             log.exception("The worker failed")
         reason = str(error) if expected else f"{type(error).__name__}: {error}"
-        with suppress(OSError):
-            connection.sendall(frame(Failed(reason.encode(errors="backslashreplace").decode())))
+        with suppress(_FrontGoneError):
+            reporter.send(frame(Failed(reason.encode(errors="backslashreplace").decode())))
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # we are leaving already
 
 
-def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", connection: socket.socket) -> None:
+def _serve(engine: Engine, commands: "queue.SimpleQueue[Command]", reporter: _Reporter) -> None:
     last_report, timeline = b"", Timeline()
     while True:
         while not engine.has_work or not commands.empty():
+            reporter.is_idle = not engine.has_work
             command = commands.get()
+            reporter.has_waited, reporter.is_idle = reporter.has_waited or reporter.is_idle, False
             if isinstance(command, Abort):
                 engine.abort(command.request_id)
+            elif isinstance(command, Prefill):
+                engine.prefill_for_peer(command.request, command.wanted)
+            elif isinstance(command, CancelTransfer):
+                assert engine.receiver is not None
+                engine.receiver.cancel(command.address)
             elif isinstance(command, ResetPrefixCache):
-                connection.sendall(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
+                reporter.send(frame(ResetAnswer(engine.reset_prefix_cache(command.force))))
             elif isinstance(command, StartProfile):
                 timeline = watch_engine(engine)
             elif isinstance(command, StopProfile):
-                connection.sendall(frame(timeline.stop()))
+                reporter.send(frame(timeline.stop()))
             else:
                 engine.add(command)
-        outputs = engine.step()
-        report = frame(StepOutputs(outputs, engine.stats))
+        outputs, stats = engine.step(), engine.stats
+        if engine.awaits_peer or not stats.num_running + stats.num_waiting:  # with no request, it is saving pages
+            reporter.has_waited = True
+        report = frame(StepOutputs(outputs, stats))
         if outputs or report != last_report:
-            connection.sendall(last_report := report)
+            reporter.send(last_report := report)
+        while engine.receiver and engine.receiver.announcements:  # after the outputs, whose tokens they may cover
+            reporter.send(frame(engine.receiver.announcements.pop(0)))
 
 
 def _read_commands(stream: BinaryIO, commands: "queue.SimpleQueue[Command]") -> None:
     decoder = msgspec.msgpack.Decoder(Command)
     try:
-        with suppress(EOFError, OSError):
+        with suppress(_FrontGoneError):
             while True:
                 commands.put(decoder.decode(_receive(stream)))
     except Exception:
         log.exception("The worker could not read a command")
-    # The socket closes however the front process ends, so a worker never outlives it.
+    # The front process closes the socket to stop us.
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(_SECONDS_TO_UNWIND)
     os._exit(1)
 
 
 def _receive(stream: BinaryIO) -> bytes:
-    header = stream.read(LENGTH.size)
-    if len(header) < LENGTH.size:
-        raise EOFError
-    return stream.read(LENGTH.unpack(header)[0])
+    return _read_exactly(stream, LENGTH.unpack(_read_exactly(stream, LENGTH.size))[0])
+
+
+def _read_exactly(stream: BinaryIO, count: int) -> bytes:
+    with suppress(ConnectionError):
+        if len(data := stream.read(count)) == count:
+            return data
+    raise _FrontGoneError
 
 
 if __name__ == "__main__":
