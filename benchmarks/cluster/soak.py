@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pypto_serving.cli.bench.workload import prompt_fields, random_text
+from pypto_serving.core.errors import EngineError
 from rig.servers import Server, running
 
 NUM_CASES, NUM_KILLS = 200, 6
@@ -119,7 +120,12 @@ class _Soak:
 
     async def until_done(self, count: float) -> None:
         """Until that many have ended, and no worker is missing."""
-        while self.tally.total() < count or any(each["state"] != "ready" for each in await self.replicas()):
+        while self.tally.total() < count:
+            await asyncio.sleep(0.1)
+        deadline = time.monotonic() + _SECONDS_FOR_A_REPLY
+        while any(each["state"] != "ready" for each in await self.replicas()):
+            if time.monotonic() > deadline:
+                raise EngineError("A killed worker was never replaced.")
             await asyncio.sleep(0.1)
 
     async def resident_mib(self) -> dict[str, float]:
@@ -186,5 +192,6 @@ async def run(folder: Path, layout: Sequence[object], num_requests: int, num_con
     is_right = (
         soak.tally.keys() <= {"right", "refused", "hung up"}
         and totals["worker_losses"] == soak.kills_under_load == NUM_KILLS
+        and totals["kv_transfer_pages" if "--prefill-replicas" in layout else "kv_swap_in_pages"] > 0
     )
     return is_right and is_flat and not not_free and not live

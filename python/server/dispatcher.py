@@ -8,7 +8,7 @@ from msgspec import structs
 
 from pypto_serving.core.errors import EngineError
 from pypto_serving.core.messages import Abort, StepOutputs
-from pypto_serving.core.request import NewRequest, TokenOutput
+from pypto_serving.core.request import NEVER, NewRequest, TokenOutput
 from pypto_serving.server.replica import Replica, choose_replica
 from pypto_serving.server.routing import RoundRobin
 
@@ -64,7 +64,13 @@ class Dispatcher:
         self._place()
 
     def abort(self, request_id: int) -> None:
-        if job := self._jobs.pop(request_id, None):
+        if not (job := self._jobs.pop(request_id, None)):
+            return
+        if job.replica and self._trials.get(job.replica) is job:
+            # Its trial lasts until the worker confirms the abort: if it has hung the worker, no other may be blamed.
+            job.listener, job.cleared_at = lambda output, index: None, NEVER
+            job.replica.worker.send(Abort(job.attempt_id))
+        else:
             self._withdraw(job)
             self._place()
 
@@ -86,7 +92,8 @@ class Dispatcher:
             if job := placed.get(output.request_id):
                 job.token_ids += output.token_ids
                 if output.finish_reason:
-                    del placed[output.request_id], self._jobs[job.request.request_id]
+                    del placed[output.request_id]
+                    self._jobs.pop(job.request.request_id, None)
                 if job.strikes and len(job.token_ids) >= job.cleared_at:
                     job.strikes = 0
                 output.request_id = job.request.request_id
@@ -128,6 +135,7 @@ class Dispatcher:
         for request_id, job in list(self._jobs.items()):
             if job.listener is culprit.listener:  # its siblings have its prompt, and their caller is about to fail
                 self._fail(job, TokenOutput(request_id, [], "error", verdict))
+        self._withdraw(culprit)  # even if its caller has left
         for job in list(self._suspects.values()):  # the deaths are explained
             job.strikes = _STRIKES_UNTIL_SUSPECT - 1
             self._hold(job)
@@ -138,17 +146,18 @@ class Dispatcher:
             self._send(job, replica)
         if not self._held:
             return
-        up = [replica for replica in self.replicas if replica.is_up and replica not in self._trials]
-        if candidates := [replica for replica in up if replica.state == "ready"] or up:
+        if candidates := self._free_replicas():
             held, self._held = self._held, {}
             for _, job in sorted(held.items()):
                 loads = {replica: len(self._placed[replica]) for replica in candidates}
                 self._send(job, choose_replica(self.router, job.request, loads))
 
+    def _free_replicas(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state == "ready" and replica not in self._trials]
+
     def _clear_a_replica(self) -> Replica | None:
         """An empty one for a trial. One that is restarting will be empty; failing that, others must move out."""
-        free = [replica for replica in self.replicas if replica.state == "ready" and replica not in self._trials]
-        idlest = min(free, key=lambda replica: len(self._placed[replica]), default=None)
+        idlest = min(self._free_replicas(), key=lambda replica: len(self._placed[replica]), default=None)
         if idlest is None or not self._placed[idlest]:
             return idlest
         if self._trials or any(not (replica.is_up or replica.num_failed_starts) for replica in self.replicas):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, Protocol
 
+from pypto_serving.core.errors import StartupError
 from pypto_serving.core.messages import Heartbeat, Start, StepOutputs
 from pypto_serving.core.page_receiver import PagesWanted
 from pypto_serving.core.registration import Registration
@@ -24,6 +25,7 @@ State = Literal["ready", "stalled", "restarting", "failing", "stopped"]
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.5, 30.0
 _SETTLED_SECONDS = 60  # a worker that lasts this long, or finishes a request, ends the back-off
 _STARTS_UNTIL_FAILING = 3
+_LEAST_SECONDS_TO_RELOAD, _RELOAD_FACTOR = 600.0, 5  # a replacement may take this many times as long as the first
 
 
 class Employer(Protocol):
@@ -61,6 +63,7 @@ class Replica:
         self._delay_seconds = 0.0
         self._supervisor: asyncio.Task[None] | None = None
         self._stopped = False
+        self._seconds_to_reload: float | None = None
 
     @property
     def state(self) -> State:
@@ -82,12 +85,15 @@ class Replica:
         return Candidate(num_requests, registration.limits.max_num_seqs, num_pages if caches else 0)
 
     async def start(self) -> None:
-        self.worker = self._spawn()
+        self.worker, started, limit = self._spawn(), time.monotonic(), self._seconds_to_reload
         try:
-            self.registration = await self.worker.load(self._start)
-        except BaseException:
+            self.registration = await asyncio.wait_for(self.worker.load(self._start), limit)
+        except BaseException as error:
             await self.worker.close()
+            if isinstance(error, asyncio.TimeoutError):  # heartbeats go on through a hang in a driver or a mount
+                raise StartupError(f"The worker had not loaded after {limit:.0f} s, and was killed.") from None
             raise
+        self._seconds_to_reload = limit or max(_LEAST_SECONDS_TO_RELOAD, _RELOAD_FACTOR * (time.monotonic() - started))
         self.is_up = True
 
     def serve(self, employer: Employer, max_model_len: int) -> None:

@@ -34,7 +34,7 @@ class ReplicaConfig:
     )
     transfer_timeout: float = option(
         30.0,
-        "A decode worker computes a prompt itself after this long with no page.",
+        "With --prefill-replicas: a decode worker computes a prompt itself after this long with no page.",
         metavar="SECONDS",
         above=0,
         at_most=86400,

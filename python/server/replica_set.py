@@ -43,7 +43,10 @@ class ReplicaSet:
         for index, (role, card) in enumerate(placements):
             label = index if self._several else None
             timeout = config.transfer_timeout if role == "decode" else None
-            start = Start(replace(engine, device=card), os.fsencode(folder), LogSettings.current(), label, timeout)
+            own = replace(engine, device=card)
+            if self._several and engine.kv_offload_dir:  # each trims its folder to the size limit
+                own = replace(own, kv_offload_dir=os.path.join(engine.kv_offload_dir, f"replica-{index}"))
+            start = Start(own, os.fsencode(folder), LogSettings.current(), label, timeout)
             self.members.append(Replica(index, role, start, spawn))
 
     async def start(self) -> None:

@@ -178,7 +178,7 @@ class DeviceExecutor(ABC, Generic[DeviceT]):
                 f"eps={shape.norm_eps!r} heads={shape.num_heads}x{shape.head_dim}",
                 f"page={shape.num_layers}x2x{self.limits.block_size}x{shape.kv_width}",
                 f"dtype={str(self.dtype).removeprefix('torch.')} arithmetic={self.arithmetic}",
-                *(["quantization=w8a8-hadamard"] if shape.quantized else []),
+                *(["quantization=w8a8-rotated"] if shape.quantized else []),
             ]
         )
 

@@ -157,6 +157,20 @@ def test_it_keeps_serving_when_a_replica_is_killed(server):
     assert pids[0] not in wait_for_workers(server, 2)
 
 
+def test_requests_avoid_a_replica_whose_worker_is_stalled(server):
+    frozen = psutil.Process(wait_for_workers(server, 2)[0])
+    frozen.suspend()
+    try:
+        wait_until(
+            lambda: "stalled" in [replica["state"] for replica in server.http.get("/server_info").json()["replicas"]]
+        )
+        for name in "ijkl":
+            check_reply(server, text(name, 9))
+        assert frozen.status() == psutil.STATUS_STOPPED  # so nobody waited for it to be replaced
+    finally:
+        frozen.resume()
+
+
 def test_a_deep_queue_adds_a_replica(server):
     server.pace(0.5)
     with ThreadPoolExecutor(30) as pool:

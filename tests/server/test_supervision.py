@@ -104,6 +104,42 @@ def test_a_request_that_keeps_killing_workers_fails_alone(folder, poison, dp):
         assert server.metrics()["pypto:worker_losses_total"] == 3  # so the client did not retry
 
 
+def test_a_hanger_whose_client_leaves_during_its_trial_gets_no_other_blamed(folder):
+    with serve(folder, "--stall-timeout", 2) as server, ThreadPoolExecutor() as pool:
+        with open_stream(server, [HANGER, 1], 9):
+            innocent = pool.submit(check_reply, server, text("a", 9))
+            wait_until(lambda: server.info["replicas"][0]["restarts"] == 2, seconds=90)
+        innocent.result()
+
+
+def test_a_replacement_that_hangs_while_it_loads_is_replaced(folder):
+    (folder / "impatient").touch()
+    with serve(folder) as server, server.fault("load", "hang"):
+        kill(server)
+        check_reply(server, text("a", 9))
+        assert "The worker had not loaded after" in server.log
+
+
+def test_a_request_waits_for_a_restart_rather_than_on_a_stalled_worker(folder):
+    with serve(folder, "--dp", 2, "--stall-timeout", 600) as server:
+        kill(server, 0, signal.SIGSTOP)
+        wait_until(lambda: server.info["replicas"][0]["state"] == "stalled")
+        (folder / "card-1.broken").touch()
+        kill(server, 1)
+        wait_until(lambda: health(server) == 503)
+        stream = open_stream(server, text("a", 9), 8)
+        (folder / "card-1.broken").unlink()
+        assert tokens_of(stream) == solo_tokens(text("a", 9), 8)
+        kill(server, 0)
+
+
+def test_each_replica_keeps_its_pages_in_a_folder_of_its_own(folder):
+    with serve(folder, "--dp", 2, "--kv-offload-dir", folder / "kv", "--routing-policy", "round-robin") as server:
+        for name in "ab":
+            check_reply(server, text(name, 9))
+        wait_until(lambda: {path.parent.name for path in folder.glob("kv/*/*.kv")} == {"replica-0", "replica-1"})
+
+
 def test_logits_that_are_not_finite_fail_one_request_and_no_worker(folder):
     with serve(folder) as server:
         server.pace(0.02)

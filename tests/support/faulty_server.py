@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from pypto_serving import AsyncLLM, StartupError
 from pypto_serving.core.engine import Engine
@@ -69,6 +70,7 @@ def plant_faults(executor, folder):
 def start_engine(config, folder):
     if (folder / f"card-{config.device}.broken").exists():
         raise StartupError(f"Card {config.device} is broken.")
+    suffer(folder, "load")
     if config.load_format == "dummy":
         executor = ScriptedExecutor(config)
         executor.facts = replace(executor.facts, page_bytes=16, default_swap_bytes=16 * 64)
@@ -93,5 +95,8 @@ if __name__ == "__main__":
         process.main(start_engine)
     else:
         from pypto_serving.cli.main import main
+        from pypto_serving.server import replica
 
+        if Path(sys.argv[sys.argv.index("--model") + 1], "impatient").exists():
+            replica._LEAST_SECONDS_TO_RELOAD = 1
         main(engine=FaultyLLM)

@@ -12,13 +12,13 @@ from ray.serve.config import RequestRouterConfig
 from starlette.types import Message
 
 from pypto_serving.core.config import EngineConfig
-from pypto_serving.core.errors import ConfigError
+from pypto_serving.core.errors import ConfigError, EngineError
 from pypto_serving.core.logs import log_to_stderr
 from pypto_serving.server.app import create_app
 from pypto_serving.server.async_llm import AsyncLLM
 from pypto_serving.server.config import API_KEY_VARIABLE, ServerConfig
 from pypto_serving.server.profiling import make_profile_folder
-from pypto_serving.server.ray.gateway import Gateway, Part
+from pypto_serving.server.ray.gateway import REFUSED, Gateway, Part
 from pypto_serving.server.ray.router import PrefixRouter, RoutingTicket
 
 _CARDS_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
@@ -50,6 +50,12 @@ class Model:
 
     async def stream(self, ticket: RoutingTicket | None, scope: dict[str, Any], body: bytes) -> AsyncIterator[Part]:
         """Each part holds all that the app has sent since the last, as a message through Ray is dear."""
+        if ticket is not None and ticket.may_be_refused:
+            try:
+                self._llm.replicas.check_health()
+            except EngineError:
+                yield Part(self._name, REFUSED, {}, b"")
+                return
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         outgoing: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})

@@ -24,7 +24,9 @@ from pypto_serving.server.guards import queue_is_full
 from pypto_serving.server.parsing import read_bytes
 from pypto_serving.server.ray.router import RoutingTicket
 
-_ATTEMPTS = 3
+REFUSED = 0  # the status of a part that only says to ask another replica
+
+_ATTEMPTS = 4
 _SECONDS_FOR_HEALTH = 5
 _FOR_EVERY_REPLICA = ("/health", "/metrics", "/server_info", "/reset_prefix_cache", "/start_profile", "/stop_profile")
 _SCOPE_KEYS = ("type", "method", "path", "root_path", "query_string", "headers")
@@ -54,6 +56,8 @@ class Gateway:
             return await (self._ask_all(route, scope, body) if route in _FOR_EVERY_REPLICA else self._ask(scope, body))
         except BackPressureError:
             return error_response(queue_is_full())
+        except DeploymentUnavailableError:
+            return error_response(EngineError("No replica could be started."))
         except (HTTPException, ClientDisconnect, EngineError) as error:
             return error_response(error)
 
@@ -75,16 +79,21 @@ class Gateway:
         return StreamingResponse(events(), first.status, first.headers)
 
     async def _parts(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Part]:
-        """If a replica is lost before the client has had anything, another is asked."""
+        """If a replica is lost or has no ready worker before the client has had anything, another is asked."""
         ticket, has_begun = await asyncio.to_thread(RoutingTicket.for_body, body), False
         try:
-            for _ in range(_ATTEMPTS):
+            for attempt in range(1, _ATTEMPTS + 1):
+                ticket.may_be_refused = attempt < _ATTEMPTS  # in the end it waits for a worker, as on one host
                 response = self._streams.remote(ticket, scope, body)
                 try:
                     async for part in response:
-                        has_begun = True
-                        yield part
-                    return
+                        if part.status == REFUSED:
+                            ticket.refused_by.add(part.replica)
+                        else:
+                            has_begun = True
+                            yield part
+                    if has_begun:
+                        return
                 except RayActorError:
                     if has_begun:
                         break
@@ -103,7 +112,7 @@ class Gateway:
                 timeout_s=seconds, return_exceptions=True
             )
             parts = [part for part in await asked if isinstance(part, Part)]
-        except (TimeoutError, asyncio.TimeoutError, DeploymentUnavailableError):
+        except (TimeoutError, asyncio.TimeoutError):
             parts = []
         if not parts:
             raise EngineError("No replica answered.")

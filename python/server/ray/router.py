@@ -1,7 +1,7 @@
 """Our routing rule, for Ray Serve. Ray's own prefix router cannot be imported without vLLM or SGLang."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -26,6 +26,8 @@ class RoutingTicket:
 
     keys: list[int]
     is_over: bool = False
+    may_be_refused: bool = True  # by a replica that cannot start it now
+    refused_by: set[str] = field(default_factory=set)
 
     @classmethod
     def for_body(cls, body: bytes) -> "RoutingTicket":
@@ -58,9 +60,10 @@ class PrefixRouter(RequestRouter):
         self._known = set(replicas)
         self._sent_to = {other: to for other, to in self._sent_to.items() if not other.is_over and other is not ticket}
         loads = Counter(self._sent_to.values())
+        willing = {name: each for name, each in replicas.items() if name.unique_id not in ticket.refused_by} or replicas
         candidates = {
             name: Candidate(loads[name], replica.max_ongoing_requests, _PAGES_REMEMBERED)
-            for name, replica in replicas.items()
+            for name, replica in willing.items()
         }
         chosen = self._sent_to[ticket] = self._policy.choose(ticket.keys, candidates)
-        return [[replicas[chosen]], candidate_replicas]
+        return [[replicas[chosen]], list(willing.values())]
