@@ -79,8 +79,7 @@ def test_bad_input(plan, capsys, flags, message):
 
 
 def test_only_a_simulation_needs_pypto(model):
-    script = "import sys; sys.modules['pypto'] = None; from pypto_lib.timeline import Task, Timeline
-from pypto_serving.cli.main import main; main()"
+    script = "import sys; sys.modules['pypto'] = None; from pypto_serving.cli.main import main; main()"
     command = [sys.executable, "-c", script, "plan", "--model", model]
     assert "27.51 GiB" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     refused = subprocess.run([*command, "--simulate"], capture_output=True, text=True)
