@@ -84,7 +84,7 @@ def _try_kernels(options: DoctorOptions, target: str) -> bool:
         trials = KernelTrials(shape, SimulatorDevice(free_host_bytes()) if simulated else AscendDevice(options.device))
         errors = trials.errors()
         for what, error in errors.items():
-            print(f"  {'ok' if error <= TOLERANCE else 'FAIL':<6}{error:<9.4f}{what}", flush=True)
+            print(f"  {'ok' if error <= TOLERANCE else 'FAIL':<6}{error:<9.2g} {what}", flush=True)
         if not simulated:
             print(f"\n{'Measured, with the launch':<50}{'kernel, ms':>12}{'torch, ms':>12}")
             for what, *seconds in trials.timings():
