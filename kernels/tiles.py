@@ -1,4 +1,4 @@
-"""The tile table: every size that changes the programs' speed and not their results."""
+"""The tile table: the buckets and their tiles. Attention derives its own from the page and head sizes."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,8 @@ SORT_TILES = 8
 # How many loop bodies may run at once; the workspace grows with it. Left unset, only ten get memory of their own.
 RUNTIME_OPTIONS = {"stitch_function_max_num": 64}
 
-# PyPTO's guidance for a card: leave half of L0 and L1 free, so that the next load overlaps this product.
+# PyPTO's guidance for a card: leave half of L0 free, so that the next load overlaps this product. L1 keeps room for a
+# second load of weights too, unless 64 rows of tokens take it.
 DOUBLE_BUFFERED = WeightBuffers(l0_bytes=32 * KIB, l1_bytes=128 * KIB)
 # What the cost model prefers, as it charges every load a long latency. Used only where a target needs it.
 FULL = WeightBuffers(l0_bytes=64 * KIB, l1_bytes=256 * KIB)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from array import array
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +19,9 @@ from pypto_serving import LLM, EngineConfig, SamplingParams
 from pypto_serving.core.plan import Chunk
 from pypto_serving.kernels.cpu import code_cache
 from pypto_serving.model.batch import build_batch
-from pypto_serving.model.quantization import quantize_rows
+from pypto_serving.model.checkpoint import SafetensorsCheckpoint
+from pypto_serving.model.shape import read_shape
+from pypto_serving.model.weights import load_weights
 from pypto_serving.worker.backends import create_executor
 from support.checkpoints import SMOLLM2, TINY_LLAMA, TINY_QWEN3, load_reference, reference_logits, save_checkpoint
 
@@ -87,14 +91,31 @@ def test_logits_are_near_transformers_and_ignore_chunking(folders, shape, block_
     assert torch.equal(pieces, whole)
 
 
+def take_rounded_weights(reference, folder):
+    def fill(values, *modules):
+        for module, part in zip(modules, values.split([len(module.weight) for module in modules]), strict=True):
+            module.weight.data = part.float()
+
+    shape = replace(read_shape(folder), quantized=True)
+    ours = load_weights(SafetensorsCheckpoint(folder), shape, partial(torch.empty, dtype=torch.bfloat16))
+    fill(ours.embedding, reference.model.embed_tokens)
+    fill(ours.final_norm, reference.model.norm)
+    fill(ours.head, reference.lm_head)
+    for layer, theirs in zip(ours.layers, reference.model.layers, strict=True):
+        attention, mlp = theirs.self_attn, theirs.mlp
+        fill(layer.input_norm, theirs.input_layernorm)
+        fill(layer.post_norm, theirs.post_attention_layernorm)
+        fill(layer.qkv * layer.qkv_scale[:, None], attention.q_proj, attention.k_proj, attention.v_proj)
+        fill(layer.out * layer.out_scale[:, None], attention.o_proj)
+        fill(layer.gate_up * layer.gate_up_scale[:, None], mlp.gate_proj, mlp.up_proj)
+        fill(layer.down * layer.down_scale[:, None], mlp.down_proj)
+
+
 @pytest.mark.parametrize("shape", ["qwen3", "ragged"])
 def test_int8_weights_give_what_transformers_gives_with_those_weights(folders, shape):
     reference = load_reference(folders[shape])
     unrounded = expected_logits(reference)
-    for parameter in reference.model.layers.parameters():
-        if parameter.dim() == 2:
-            codes, scales = quantize_rows(parameter.data)
-            parameter.data = codes * scales[:, None]
+    take_rounded_weights(reference, folders[shape])
     with kernels(folders[shape], quantization="w8a8") as executor:
         whole = logits_of(executor, [[(0, 150)]])
         assert torch.equal(logits_of(executor, [[(0, 1)], [(1, 4), (0, 149)]]), whole)

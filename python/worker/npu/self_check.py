@@ -21,6 +21,7 @@ TOLERANCE = 0.1
 # Each request's (cached, new) tokens: enough for several tiles of rows and blocks of keys, with ragged ends.
 _CHUNKS = [(1000, 131), (0, 5), (17, 1)]
 _SHORT_DECODES = [(0, 1), (128, 1)]
+_JUDGED_ALONE = 3  # requests; the rest are judged together, or one unlucky row in w8a8 could stop start-up
 _LAYERS = 2  # in one launch, where a race between layers would show
 
 
@@ -48,6 +49,7 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
 
     for program in kernels.programs.layers:
         decodes = [(program.token_attention.block + 76, 1), *_SHORT_DECODES]
+        decodes += [(index, 1) for index in range(len(decodes), program.bucket.matmul.rows)]  # races need a full bucket
         name, spans = program.name, _CHUNKS if program.chunk_attention else decodes
         chunks = make_chunks(spans, len(model.cos), model.shape.vocab_size, block_size, generator)
         batch, host_batch = build_batch(chunks, block_size, device.upload), build_batch(chunks, block_size)
@@ -65,7 +67,7 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
         for layer, (keys, values) in zip(layers, wanted_cache, strict=True):
             after = reference.layer(after, layer, host_batch, keys, values)
         added, wanted = fetch(hidden) - before, after - before
-        for start, end in itertools.pairwise(batch.host_query_starts):
+        for start, end in itertools.pairwise(sorted({*batch.host_query_starts[:_JUDGED_ALONE + 1], len(hidden)})):
             yield f"the {name} kernel's output", _error(added[start:end], wanted[start:end])
         for got, expected in zip(fetch(cache).flatten(0, 1), wanted_cache.flatten(0, 1), strict=True):
             yield f"the {name} kernel's KV cache", _error(got[host_batch.slots], expected[host_batch.slots])
