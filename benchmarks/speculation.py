@@ -4,7 +4,7 @@ import argparse
 import statistics
 import time
 
-from pypto_serving import LLM, Completion, SamplingParams
+from pypto_serving import LLM, SamplingParams
 
 PASSAGE = (
     "Marta keeps the lighthouse on the north cape. Every morning Marta climbs the ninety steps, wipes the salt from "
@@ -24,11 +24,23 @@ TASKS = {
 PARAMS = SamplingParams(temperature=0, max_tokens=160)
 
 
-def timed_reply(llm: LLM, prompt: str) -> tuple[float, Completion]:
-    llm.reset_prefix_cache()
-    started = time.perf_counter()
-    (reply,) = llm.chat([{"role": "user", "content": prompt}], PARAMS)
-    return time.perf_counter() - started, reply
+def race(prompt: str, *llms: LLM) -> tuple[list[float], int]:
+    """Each engine's seconds, and the reply's length. They take turns by the step, as a machine's pace drifts."""
+    for llm in llms:
+        llm.reset_prefix_cache()
+    streams = {llm: llm.stream_chat([{"role": "user", "content": prompt}], PARAMS) for llm in llms}
+    seconds, tokens = dict.fromkeys(llms, 0.0), {llm: [] for llm in llms}
+    while streams:
+        llm = min(streams, key=lambda llm: len(tokens[llm]))
+        started = time.perf_counter()
+        if delta := next(streams[llm], None):
+            tokens[llm] += delta.token_ids
+        else:
+            del streams[llm]
+        seconds[llm] += time.perf_counter() - started
+    if len({tuple(reply) for reply in tokens.values()}) > 1:
+        raise SystemExit("Speculation changed a reply.")
+    return list(seconds.values()), len(tokens[llm])
 
 
 def main() -> None:
@@ -44,16 +56,11 @@ def main() -> None:
         print("| Task | Tokens | Speed-up | Lowest to highest |\n|---|---|---|---|")
         for task, prompt in TASKS.items():
             ratios = []
-            for repeat in range(arguments.repeats):
-                runs = {
-                    llm: timed_reply(llm, prompt) for llm in ((plain, drafting) if repeat % 2 else (drafting, plain))
-                }
-                (plain_seconds, reply), (drafting_seconds, drafted) = runs[plain], runs[drafting]
-                if reply.token_ids != drafted.token_ids:
-                    raise SystemExit("Speculation changed a reply.")
+            for _ in range(arguments.repeats):
+                (plain_seconds, drafting_seconds), count = race(prompt, plain, drafting)
                 ratios.append(plain_seconds / drafting_seconds)
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            print(f"| {task} | {len(reply.token_ids)} | {statistics.median(ratios):.2f}x | {spread} |")
+            print(f"| {task} | {count} | {statistics.median(ratios):.2f}x | {spread} |")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def measure_errors(kernels: KernelDecoder, block_size: int) -> Iterator[tuple[st
         for layer, (keys, values) in zip(layers, wanted_cache, strict=True):
             after = reference.layer(after, layer, host_batch, keys, values)
         added, wanted = fetch(hidden) - before, after - before
-        for start, end in itertools.pairwise(sorted({*batch.host_query_starts[:_JUDGED_ALONE + 1], len(hidden)})):
+        for start, end in itertools.pairwise(sorted({*batch.host_query_starts[: _JUDGED_ALONE + 1], len(hidden)})):
             yield f"the {name} kernel's output", _error(added[start:end], wanted[start:end])
         for got, expected in zip(fetch(cache).flatten(0, 1), wanted_cache.flatten(0, 1), strict=True):
             yield f"the {name} kernel's KV cache", _error(got[host_batch.slots], expected[host_batch.slots])
