@@ -8,6 +8,7 @@ from array import array
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -183,4 +184,4 @@ def test_other_vector_widths(features, tile):
     environment = os.environ | dict(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
     show = "from pypto_serving.kernels.cpu import jit; print(jit.LANES, jit.PANEL)"
     assert subprocess.check_output([sys.executable, "-c", show], env=environment, text=True).strip() == tile
-    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, check=True)
+    subprocess.run([Path(sys.executable).with_name("pytest"), "-q", __file__], env=environment, check=True)
