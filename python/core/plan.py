@@ -51,12 +51,16 @@ class StepPlan:
         self.chunks.append(Chunk(start, token_ids, request.pages, samples))
         self.num_tokens += count
 
+    def sampling_chunks(self) -> list[tuple[Chunk, Request]]:
+        """Each with its owner. Only before `add_drafts`, while a chunk has one entry in `sampled`."""
+        return list(zip((chunk for chunk in self.chunks if chunk.samples), self.sampled, strict=True))
+
     def add_drafts(self, drafts: Mapping[int, list[int]]) -> None:
         """Lengthen chunks that sample, by request id. The requests advance only when the drafts prove right."""
         if not drafts:
             return
-        owners, self.sampled = self.sampled, []
-        for chunk, request in zip((chunk for chunk in self.chunks if chunk.samples), owners, strict=True):
+        owned, self.sampled = self.sampling_chunks(), []
+        for chunk, request in owned:
             guesses = drafts.get(request.id, [])
             chunk.token_ids += guesses
             chunk.num_drafts = len(guesses)

@@ -89,7 +89,7 @@ class Speculator:
         draft_seconds = self._cost.seconds((0, 1, 1, 0, 0))
         least_chance = max(_LEAST_CHANCE, len(plan.sampled) * draft_seconds / step_seconds if step_seconds else 0)
         drafts = {}
-        for chunk, request in zip((chunk for chunk in plan.chunks if chunk.samples), plan.sampled, strict=True):
+        for chunk, request in plan.sampling_chunks():
             # Masks and penalties depend on the token before, which the sampler has yet to see.
             if len(chunk.token_ids) > 1 or request.guide or request.edits_logits:
                 continue

@@ -19,8 +19,9 @@ from pypto_serving.kernels.cpu.jit import LANES, PANEL
 from pypto_serving.kernels.cpu.layout import CACHE_SLACK_BYTES, Buffers, Cache, Model, pack_in_place, padded
 from pypto_serving.model.batch import Batch, build_batch
 from pypto_serving.model.weights import LayerWeights
-from pypto_serving.worker.executor import DeviceExecutor, DeviceStep, Prediction
+from pypto_serving.worker.executor import DeviceExecutor, DeviceStep
 from pypto_serving.worker.host_device import HostDevice
+from pypto_serving.worker.sampler import Prediction
 
 log = logging.getLogger(__name__)
 

@@ -20,9 +20,7 @@ from pypto_serving.model.weights import load_weights
 from pypto_serving.worker.device import Device, Download
 from pypto_serving.worker.logprobs import Scores
 from pypto_serving.worker.model_source import ModelSource
-from pypto_serving.worker.sampler import Candidates as Candidates
-from pypto_serving.worker.sampler import Prediction as Prediction
-from pypto_serving.worker.sampler import sample_tokens
+from pypto_serving.worker.sampler import Prediction, sample_tokens
 
 DeviceT = TypeVar("DeviceT", bound=Device)
 

@@ -9,9 +9,9 @@ import torch
 from pypto_serving import AsyncLLM
 from pypto_serving.cli.main import main
 from pypto_serving.worker import process, startup
-from pypto_serving.worker.executor import Prediction
 from pypto_serving.worker.host_device import HostDevice
 from pypto_serving.worker.model_source import ModelSource
+from pypto_serving.worker.sampler import Prediction
 from pypto_serving.worker.torch_executor import TorchExecutor
 from support.checkpoints import IM_END
 

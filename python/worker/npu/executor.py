@@ -12,12 +12,13 @@ from pypto_serving.core.errors import StartupError
 from pypto_serving.core.plan import StepPlan
 from pypto_serving.core.registration import dummy_plan
 from pypto_serving.model.batch import Batch
-from pypto_serving.worker.executor import DeviceExecutor, Prediction
+from pypto_serving.worker.executor import DeviceExecutor
 from pypto_serving.worker.model_source import ModelSource
 from pypto_serving.worker.npu.device import KernelDevice
 from pypto_serving.worker.npu.graphs import LayerGraphs
 from pypto_serving.worker.npu.kernel_decoder import KernelDecoder, allocate_cache, kernel_shape, layers_per_launch
 from pypto_serving.worker.npu.self_check import find_mismatch
+from pypto_serving.worker.sampler import Prediction
 
 log = logging.getLogger(__name__)
 

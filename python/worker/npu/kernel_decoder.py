@@ -12,8 +12,8 @@ from pypto_serving.kernels.shape import KernelShape
 from pypto_serving.model.batch import Batch
 from pypto_serving.model.decoder import PlainDecoder
 from pypto_serving.model.shape import ModelShape
-from pypto_serving.worker.executor import Candidates, Prediction
 from pypto_serving.worker.npu.device import KernelDevice
+from pypto_serving.worker.sampler import Candidates, Prediction
 
 if TYPE_CHECKING:
     from pypto_lib.program import Arguments, Program
